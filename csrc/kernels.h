@@ -1,0 +1,32 @@
+/* Element-wise arithmetic. Nothing here knows about ranks or Python. */
+#ifndef HVDBIND_KERNELS_H
+#define HVDBIND_KERNELS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Horovod's numbering. An average is a sum with a divisor. */
+enum reduce_op { AVERAGE = 0, SUM = 1, MIN = 3, MAX = 4, PRODUCT = 5 };
+
+struct reduction;
+
+/* out = postscale * op(prescale * in[0], ..., prescale * in[inputs - 1]) / divisor, folded left
+ * to right so that every caller gets the same bits. `out` may be one of the inputs. */
+typedef void kernel(const struct reduction *how, char *out, const char *const *in, int inputs,
+                    size_t bytes);
+
+struct reduction {
+    kernel *run;
+    int op;
+    int divisor;
+    double prescale, postscale;
+};
+
+/* NULL if the op makes no sense for the dtype. */
+kernel *find_kernel(const char *dtype, int op);
+
+/* A checksum that changes when the bytes are edited. Not cryptographic. */
+uint64_t fingerprint(const char *data, size_t bytes);
+
+#endif

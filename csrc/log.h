@@ -1,0 +1,25 @@
+/* A ring of records that any rank appends to and every rank reads, all in the same order. */
+#ifndef HVDBIND_LOG_H
+#define HVDBIND_LOG_H
+
+#include "arena.h"
+
+enum { MAX_RECORD_BYTES = LOG_BYTES / 8, APPENDED = -1 };
+
+struct record {
+    uint32_t bytes;
+    uint16_t sender;
+    uint16_t last; /* whether this record ends the sender's message */
+};
+
+/* Never blocks. Returns APPENDED, or the rank that is in the way. */
+int log_append(struct arena *arena, const char *body, size_t bytes, bool last);
+
+/* Returns false if there is no unread record. */
+bool log_peek(const struct arena *arena, struct record *record);
+void log_take(struct arena *arena, const struct record *record, char *body);
+
+/* Waits for the log to grow past `position`. A background wait never spins and heeds nudges. */
+void log_await(struct arena *arena, uint64_t position, double timeout, bool background);
+
+#endif

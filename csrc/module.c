@@ -1,0 +1,332 @@
+/* hvdbind._native: argument conversion only. hvdbind/_native.pyi documents the interface. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "collectives.h"
+#include "log.h"
+
+typedef struct {
+    PyObject_HEAD
+    struct arena arena;
+} Arena;
+
+static struct arena *arena_of(PyObject *self) { return &((Arena *)self)->arena; }
+
+/* Converters for the "O&" format. */
+
+static int to_address(PyObject *number, void *address) {
+    *(void **)address = PyLong_AsVoidPtr(number);
+    return !PyErr_Occurred();
+}
+
+static int to_reduction(PyObject *tuple, void *result) {
+    struct reduction *how = result;
+    const char *dtype;
+    if (!PyArg_ParseTuple(tuple, "siddi", &dtype, &how->op, &how->prescale, &how->postscale,
+                          &how->divisor))
+        return 0;
+    how->run = find_kernel(dtype, how->op);
+    if (how->run && how->divisor > 0) return 1;
+    PyErr_Format(PyExc_ValueError, "no kernel for %R", tuple);
+    return 0;
+}
+
+/* The two below return memory for PyMem_Free, or NULL with an exception set. */
+
+static struct stream *new_stream(PyObject *spans) {
+    size_t count = (size_t)PyList_Size(spans);
+    struct stream *stream = PyMem_Malloc(sizeof *stream + count * sizeof *stream->spans);
+    if (!stream) return (void *)PyErr_NoMemory();
+    stream->count = stream->bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        struct span *span = &stream->spans[stream->count];
+        Py_ssize_t bytes;
+        if (!PyArg_ParseTuple(PyList_GetItem(spans, (Py_ssize_t)i), "O&O&n", to_address,
+                              &span->source, to_address, &span->target, &bytes)) {
+            PyMem_Free(stream);
+            return NULL;
+        }
+        span->start = stream->bytes;
+        span->bytes = (size_t)bytes;
+        stream->bytes += span->bytes;
+        stream->count += bytes > 0;
+    }
+    return stream;
+}
+
+static size_t *new_sizes(PyObject *list, int count) {
+    size_t *sizes = PyMem_Malloc((size_t)count * sizeof *sizes);
+    if (!sizes) return (void *)PyErr_NoMemory();
+    for (int i = 0; i < count && !PyErr_Occurred(); i++) {
+        PyObject *size = PyList_GetItem(list, i);
+        if (size) sizes[i] = PyLong_AsSize_t(size);
+    }
+    if (!PyErr_Occurred()) return sizes;
+    PyMem_Free(sizes);
+    return NULL;
+}
+
+/* A turn that runs without the GIL and takes it back to report a delay. */
+struct call {
+    struct turn turn;
+    PyObject *on_delay;
+    PyThreadState *thread;
+};
+
+static bool keep_waiting(struct turn *turn, int rank) {
+    struct call *call = (struct call *)turn;
+    PyEval_RestoreThread(call->thread);
+    PyObject *result = PyErr_CheckSignals() ? NULL : PyObject_CallFunction(call->on_delay, "i", rank);
+    bool patient = result != NULL;
+    Py_XDECREF(result);
+    call->thread = PyEval_SaveThread();
+    return patient;
+}
+
+static int to_call(PyObject *tuple, void *result) {
+    struct call *call = result;
+    struct turn *turn = &call->turn;
+    PyObject *ranks;
+    unsigned long long serial;
+    if (!PyArg_ParseTuple(tuple, "O!KO", &PyTuple_Type, &ranks, &serial, &call->on_delay)) return 0;
+    turn->keep_waiting = keep_waiting;
+    turn->me = -1;
+    Py_ssize_t members = PyTuple_Size(ranks);
+    bool valid = members <= turn->arena->size;
+    for (int i = 0; valid && i < members; i++) {
+        long rank = PyLong_AsLong(PyTuple_GetItem(ranks, i));
+        valid = rank >= 0 && rank < turn->arena->size;
+        turn->team.ranks[i] = (int)rank;
+        if (rank == turn->arena->rank) turn->me = i;
+    }
+    if (!valid || turn->me < 0) {
+        PyErr_Format(PyExc_ValueError, "rank %d cannot take a turn with %R", turn->arena->rank, ranks);
+        return 0;
+    }
+    turn->team.size = (int)members;
+    turn_begin(turn, serial);
+    return 1;
+}
+
+#define PARSE_CALL(format, ...)          \
+    struct call call;                    \
+    call.turn.arena = arena_of(self);    \
+    if (!PyArg_ParseTuple(args, "O&" format, to_call, &call, __VA_ARGS__)) return NULL
+
+/* Runs `collective`, frees `memory` and returns the rank that was lost, or None. */
+#define RETURN_OUTCOME(memory, collective)                 \
+    if (!(memory)) return NULL;                            \
+    call.thread = PyEval_SaveThread();                     \
+    bool finished = collective;                            \
+    PyEval_RestoreThread(call.thread);                     \
+    PyMem_Free(memory);                                    \
+    if (finished) Py_RETURN_NONE;                          \
+    return PyErr_Occurred() ? NULL : PyLong_FromLong(call.turn.lost)
+
+static PyObject *Arena_allreduce(PyObject *self, PyObject *args) {
+    PyObject *spans;
+    struct reduction how;
+    PARSE_CALL("O!O&", &PyList_Type, &spans, to_reduction, &how);
+    struct stream *stream = new_stream(spans);
+    RETURN_OUTCOME(stream, allreduce(&call.turn, stream, &how));
+}
+
+static PyObject *Arena_broadcast(PyObject *self, PyObject *args) {
+    PyObject *spans;
+    int root_index;
+    PARSE_CALL("O!i", &PyList_Type, &spans, &root_index);
+    if (root_index < 0 || root_index >= call.turn.team.size)
+        return PyErr_Format(PyExc_ValueError, "the turn has no member %d", root_index);
+    struct stream *stream = new_stream(spans);
+    RETURN_OUTCOME(stream, broadcast(&call.turn, stream, root_index));
+}
+
+static PyObject *Arena_allgather(PyObject *self, PyObject *args) {
+    char *source, *target;
+    PyObject *list;
+    PARSE_CALL("O&O&O", to_address, &source, to_address, &target, &list);
+    size_t *sizes = new_sizes(list, call.turn.team.size);
+    RETURN_OUTCOME(sizes, allgather(&call.turn, source, target, sizes));
+}
+
+static PyObject *Arena_alltoall(PyObject *self, PyObject *args) {
+    char *source, *target;
+    PyObject *list;
+    PARSE_CALL("O&O&O", to_address, &source, to_address, &target, &list);
+    size_t *sizes = new_sizes(list, call.turn.team.size * call.turn.team.size);
+    RETURN_OUTCOME(sizes, alltoall(&call.turn, source, target, sizes));
+}
+
+static PyObject *Arena_reducescatter(PyObject *self, PyObject *args) {
+    char *source, *target;
+    PyObject *list;
+    struct reduction how;
+    PARSE_CALL("O&O&OO&", to_address, &source, to_address, &target, &list, to_reduction, &how);
+    size_t *sizes = new_sizes(list, call.turn.team.size);
+    RETURN_OUTCOME(sizes, reducescatter(&call.turn, source, target, sizes, &how));
+}
+
+static PyObject *Arena_append(PyObject *self, PyObject *args) {
+    const char *body;
+    Py_ssize_t bytes;
+    int last;
+    if (!PyArg_ParseTuple(args, "y#p", &body, &bytes, &last)) return NULL;
+    if (bytes > MAX_RECORD_BYTES) return PyErr_Format(PyExc_ValueError, "the record is too long");
+    int obstacle = log_append(arena_of(self), body, (size_t)bytes, last);
+    if (obstacle == APPENDED) Py_RETURN_NONE;
+    return PyLong_FromLong(obstacle);
+}
+
+static PyObject *Arena_read(PyObject *self, PyObject *Py_UNUSED(args)) {
+    PyObject *records = PyList_New(0);
+    for (struct record record; records && log_peek(arena_of(self), &record);) {
+        PyObject *body = PyBytes_FromStringAndSize(NULL, record.bytes);
+        if (body) log_take(arena_of(self), &record, PyBytes_AsString(body));
+        PyObject *item = Py_BuildValue("iNi", record.sender, body, record.last);
+        if (!item || PyList_Append(records, item)) Py_CLEAR(records);
+        Py_XDECREF(item);
+    }
+    return records;
+}
+
+static PyObject *Arena_position(PyObject *self, PyObject *Py_UNUSED(args)) {
+    return PyLong_FromUnsignedLongLong(seat_of(arena_of(self), arena_of(self)->rank)->cursor);
+}
+
+static PyObject *Arena_wait(PyObject *self, PyObject *args) {
+    unsigned long long position;
+    double timeout;
+    int background;
+    if (!PyArg_ParseTuple(args, "Kdp", &position, &timeout, &background)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    log_await(arena_of(self), position, timeout, background);
+    Py_END_ALLOW_THREADS
+    if (background) arena_of(self)->nudged = 0;
+    Py_RETURN_NONE;
+}
+
+static PyObject *Arena_doze(PyObject *self, PyObject *args) {
+    double timeout;
+    if (!PyArg_ParseTuple(args, "d", &timeout)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    arena_doze(arena_of(self), timeout);
+    Py_END_ALLOW_THREADS
+    arena_of(self)->nudged = 0;
+    Py_RETURN_NONE;
+}
+
+static PyObject *Arena_nudge(PyObject *self, PyObject *Py_UNUSED(args)) {
+    arena_nudge(arena_of(self));
+    Py_RETURN_NONE;
+}
+
+static PyObject *Arena_is_gone(PyObject *self, PyObject *args) {
+    int rank;
+    if (!PyArg_ParseTuple(args, "i", &rank)) return NULL;
+    return PyBool_FromLong(arena_is_gone(arena_of(self), rank));
+}
+
+static PyObject *Arena_leave(PyObject *self, PyObject *Py_UNUSED(args)) {
+    arena_leave(arena_of(self));
+    Py_RETURN_NONE;
+}
+
+static PyObject *Arena_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    int fd, rank, size, crowded;
+    if (!PyArg_ParseTuple(args, "iiip", &fd, &rank, &size, &crowded)) return NULL;
+    if (rank < 0 || rank >= size || size > MAX_RANKS)
+        return PyErr_Format(PyExc_ValueError, "cannot seat rank %d of %d: a host takes %d ranks",
+                            rank, size, MAX_RANKS);
+    PyObject *self = PyType_GenericAlloc(type, 0);
+    if (self && !arena_open(arena_of(self), fd, rank, size, crowded)) {
+        PyErr_SetFromErrno(PyExc_OSError);
+        Py_CLEAR(self);
+    }
+    return self;
+}
+
+static void Arena_dealloc(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    arena_unmap(arena_of(self));
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static PyObject *native_arena_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
+    int size;
+    if (!PyArg_ParseTuple(args, "i", &size)) return NULL;
+    return PyLong_FromSize_t(arena_bytes(size));
+}
+
+static PyObject *native_snapshot(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *source;
+    Py_ssize_t bytes;
+    if (!PyArg_ParseTuple(args, "O&n", to_address, &source, &bytes)) return NULL;
+    return PyBytes_FromStringAndSize(source, bytes);
+}
+
+static PyObject *native_reduce(PyObject *Py_UNUSED(module), PyObject *args) {
+    char *target;
+    PyObject *payloads;
+    struct reduction how;
+    if (!PyArg_ParseTuple(args, "O&O!O&", to_address, &target, &PyList_Type, &payloads,
+                          to_reduction, &how))
+        return NULL;
+    Py_ssize_t count = PyList_Size(payloads), bytes = 0;
+    const char *inputs[MAX_RANKS];
+    bool valid = count > 0 && count <= MAX_RANKS;
+    for (Py_ssize_t i = 0, own; valid && i < count; i++) {
+        if (PyBytes_AsStringAndSize(PyList_GetItem(payloads, i), (char **)&inputs[i], &own))
+            return NULL;
+        valid = i == 0 || own == bytes;
+        bytes = own;
+    }
+    if (!valid) return PyErr_Format(PyExc_ValueError, "expected a payload of one size per rank");
+    how.run(&how, target, inputs, (int)count, (size_t)bytes);
+    Py_RETURN_NONE;
+}
+
+static PyObject *native_fingerprint(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *data;
+    Py_ssize_t bytes;
+    if (!PyArg_ParseTuple(args, "O&n", to_address, &data, &bytes)) return NULL;
+    return PyLong_FromUnsignedLongLong(fingerprint(data, (size_t)bytes));
+}
+
+#define METHOD(name, flags) {#name, Arena_##name, flags, NULL}
+#define FUNCTION(name) {#name, native_##name, METH_VARARGS, NULL}
+
+static PyMethodDef arena_methods[] = {
+    METHOD(allreduce, METH_VARARGS),     METHOD(broadcast, METH_VARARGS),
+    METHOD(allgather, METH_VARARGS),     METHOD(alltoall, METH_VARARGS),
+    METHOD(reducescatter, METH_VARARGS), METHOD(append, METH_VARARGS),
+    METHOD(read, METH_NOARGS),           METHOD(position, METH_NOARGS),
+    METHOD(wait, METH_VARARGS),          METHOD(doze, METH_VARARGS),
+    METHOD(nudge, METH_NOARGS),          METHOD(is_gone, METH_VARARGS),
+    METHOD(leave, METH_NOARGS),          {NULL, NULL, 0, NULL},
+};
+
+static PyType_Slot arena_slots[] = {
+    {Py_tp_new, Arena_new}, {Py_tp_dealloc, Arena_dealloc}, {Py_tp_methods, arena_methods}, {0, NULL},
+};
+
+static PyType_Spec arena_spec = {
+    "hvdbind._native.Arena", sizeof(Arena), 0, Py_TPFLAGS_DEFAULT, arena_slots,
+};
+
+static PyMethodDef functions[] = {
+    FUNCTION(arena_bytes), FUNCTION(snapshot), FUNCTION(reduce), FUNCTION(fingerprint),
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "hvdbind._native", .m_size = -1, .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddIntMacro(module, MAX_RECORD_BYTES) ||
+                   PyModule_AddObject(module, "Arena", PyType_FromSpec(&arena_spec))))
+        Py_CLEAR(module);
+    return module;
+}

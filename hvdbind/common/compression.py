@@ -1,0 +1,59 @@
+"""What Horovod's compressors have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Callable
+
+from hvdbind.contract.framework import Tensor
+
+
+class Compressor:
+    """Shrinks a tensor for the trip. `compress` also returns what `decompress` will need."""
+
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, Any]:
+        raise NotImplementedError
+
+    @staticmethod
+    def decompress(tensor: Tensor, ctx: Any) -> Tensor:
+        raise NotImplementedError
+
+
+class NoneCompressor(Compressor):
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, Any]:
+        return tensor, None
+
+    @staticmethod
+    def decompress(tensor: Tensor, ctx: Any) -> Tensor:
+        return tensor
+
+
+def casting_compressor(
+    name: str, dtype: Any, is_float: Callable[[Tensor], bool], cast: Callable[[Tensor, Any], Tensor]
+) -> type[Compressor]:
+    """A compressor that sends floats as `dtype` and leaves everything else alone."""
+
+    class Casting(Compressor):
+        @staticmethod
+        def compress(tensor: Tensor) -> tuple[Tensor, Any]:
+            return (cast(tensor, dtype), tensor.dtype) if is_float(tensor) else (tensor, None)
+
+        @staticmethod
+        def decompress(tensor: Tensor, ctx: Any) -> Tensor:
+            return tensor if ctx is None else cast(tensor, ctx)
+
+    Casting.__name__ = Casting.__qualname__ = name
+    return Casting
+
+
+def compressed(
+    compression: Any, collective: Callable[[Any], list[Tensor]], tensors: Sequence[Tensor]
+) -> list[Tensor]:
+    """Runs `collective` on the compressed tensors, and decompresses its results."""
+    if compression is NoneCompressor or not isinstance(tensors, (list, tuple)):
+        return collective(tensors)  # which is also the one to object to a bad argument
+    pairs = [compression.compress(tensor) for tensor in tensors]
+    results = collective([tensor for tensor, _ in pairs])
+    return [compression.decompress(result, ctx) for result, (_, ctx) in zip(results, pairs)]

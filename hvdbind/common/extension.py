@@ -1,0 +1,74 @@
+"""The check that every framework subpackage runs on import. All version limits are here."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.machinery
+import re
+from pathlib import Path
+
+from hvdbind import engines
+from hvdbind.contract import settings
+
+OLDEST_VERSIONS = {"torch": (2, 1)}
+
+imported_frameworks: set[str] = set()
+
+
+def check_extension(
+    ext_name: str, ext_env_var: str | None = None, pkg_path: str | None = None, *args: str
+) -> None:
+    """Raises ImportError unless the framework imports and some engine can serve it.
+
+    `ext_name` is "torch", "hvdbind.torch" or "horovod.torch", and likewise for the others. Any
+    other name is a compiled extension of the caller's own, at `args` beside `pkg_path`.
+    """
+    package, _, framework = ext_name.rpartition(".")
+    if package in ("", "hvdbind", "horovod") and framework in OLDEST_VERSIONS:
+        problem = framework_obstacle(framework) or _engine_obstacle(framework)
+    elif pkg_path and args:
+        problem = _file_obstacle(ext_name, ext_env_var, Path(pkg_path).parent.joinpath(*args))
+    else:
+        problem = f"hvdbind has no binding {ext_name!r}, only {', '.join(OLDEST_VERSIONS)}."
+    if problem:
+        raise ImportError(problem)
+
+
+def require(framework: str) -> None:
+    """Runs the check for a binding that is being imported, and counts it toward `init()`."""
+    check_extension(framework)
+    imported_frameworks.add(framework)
+
+
+def framework_obstacle(framework: str) -> str | None:
+    oldest = OLDEST_VERSIONS[framework]
+    requirement = f"{framework}>={'.'.join(map(str, oldest))}"
+    remedy = f"Run: pip install '{requirement}'"
+    try:
+        found = str(importlib.import_module(framework).__version__)
+    except Exception as error:
+        return f"hvdbind.{framework} needs {framework}, which does not import ({error}). {remedy}"
+    if parse_version(found) < oldest:
+        return f"hvdbind.{framework} needs {requirement}, but {found} is installed. {remedy}"
+    return None
+
+
+def parse_version(text: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", text)[:3])
+
+
+def _engine_obstacle(framework: str) -> str | None:
+    asked = settings.engine()
+    candidates = {"auto": ("native", "horovod"), "horovod": ("horovod",)}.get(asked, ("native",))
+    problems = []
+    for engine in candidates:
+        if not (problem := engines.obstacle(engine, framework)):
+            return None
+        problems.append(problem)
+    return f"No engine can serve {framework} ({settings.ENGINE} is {asked}). {' '.join(problems)}"
+
+
+def _file_obstacle(name: str, switch: str | None, stem: Path) -> str | None:
+    if any(Path(f"{stem}{suffix}").exists() for suffix in importlib.machinery.EXTENSION_SUFFIXES):
+        return None
+    return f"Extension {name} has not been built: {stem} is missing. Reinstall it with {switch}=1."

@@ -1,0 +1,89 @@
+"""Horovod's rules for the arguments of a collective."""
+
+from __future__ import annotations
+
+import math
+import operator
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from hvdbind.contract.engine import Members
+from hvdbind.contract.framework import Spec
+from hvdbind.contract.ops import ITEM_BYTES, OP_NAMES, OPS_OF, REDUCESCATTER, Adasum, Average, Sum
+
+
+def resolve_op(op: int | None, average: bool | None) -> int:
+    """The reduce op, from `op` or from the older `average` keyword."""
+    if average is None:
+        return Average if op is None else op
+    if op is not None:
+        raise ValueError("The op parameter supersedes average. Pass only one of them.")
+    warnings.warn("`average` is deprecated; pass `op` instead.", DeprecationWarning, stacklevel=5)
+    return Average if average else Sum
+
+
+def check_dtypes(specs: Sequence[Spec]) -> None:
+    for dtype, _, _ in specs:
+        if dtype not in ITEM_BYTES:
+            raise ValueError(f"Collectives do not take {dtype}, only {', '.join(ITEM_BYTES)}.")
+
+
+def check_reduction(
+    kind: str, specs: Sequence[Spec], op: int, prescale: float, postscale: float
+) -> None:
+    if op not in OP_NAMES or (op == Adasum and kind == REDUCESCATTER):
+        valid = (n for o, n in OP_NAMES.items() if o != Adasum or kind != REDUCESCATTER)
+        raise ValueError(f"{kind} takes one of hvd.{', hvd.'.join(valid)} as op, not {op!r}.")
+    scaled = prescale != 1 or postscale != 1
+    if scaled and not math.isfinite(prescale * postscale):
+        raise ValueError(f"Scale factors must be finite, not {prescale} and {postscale}.")
+    for dtype, _, _ in specs:
+        if op not in OPS_OF[dtype]:
+            valid = (OP_NAMES[other] for other in OPS_OF[dtype])
+            raise ValueError(f"{OP_NAMES[op]} is undefined for {dtype}. Use {', '.join(valid)}.")
+        if scaled and dtype == "bool":
+            raise ValueError("bool tensors cannot be scaled. Cast them to a number type first.")
+
+
+def check_has_rows(kind: str, specs: Sequence[Spec]) -> None:
+    if not all(shape for _, shape, _ in specs):
+        raise ValueError(
+            f"{kind} works along the first dimension, and a scalar (rank-zero) tensor has none. "
+            "Reshape it to one element."
+        )
+
+
+def parse_root(root_rank: Any, members: Members) -> int:
+    try:
+        root = operator.index(root_rank)
+    except TypeError:
+        raise TypeError(f"root_rank must be an integer, not {root_rank!r}.") from None
+    if root not in members.ranks:
+        raise ValueError(
+            f"Invalid root rank {root}: root_rank must be one of the global ranks "
+            f"{list(members.ranks)}."
+        )
+    return root
+
+
+def parse_splits(splits: Any, rows: int, members: Members) -> tuple[int, ...]:
+    size = len(members.ranks)
+    try:
+        listed = splits.tolist() if hasattr(splits, "tolist") else splits
+        counts = () if listed is None else tuple(map(operator.index, listed))
+    except TypeError:
+        raise ValueError(f"splits must be a flat sequence of integers, not {splits!r}.") from None
+    if not counts:
+        if rows % size:
+            raise ValueError(
+                f"Without splits, the first dimension ({rows}) must be a multiple of the number "
+                f"of ranks ({size})."
+            )
+        return (rows // size,) * size
+    if len(counts) != size or min(counts) < 0 or sum(counts) > rows:
+        raise ValueError(
+            f"splits needs {size} counts, none negative, that sum to at most the first dimension "
+            f"({rows}), but it is {list(counts)}."
+        )
+    return counts

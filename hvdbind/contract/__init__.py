@@ -1,0 +1,1 @@
+"""What crosses a seam between layers. Imports only the standard library."""

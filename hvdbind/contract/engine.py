@@ -1,0 +1,77 @@
+"""The upper seam: named collectives go in, in any order, and handles come out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from hvdbind.contract.framework import Framework, Spec, Tensor
+
+
+class Place(NamedTuple):
+    """Where this process stands in its job."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    cross_rank: int = 0
+    cross_size: int = 1
+    is_homogeneous: bool = True
+
+
+class Members(NamedTuple):
+    """A registered process set."""
+
+    id: int
+    ranks: tuple[int, ...]
+
+
+class Request(NamedTuple):
+    """One validated collective over a group of tensors, often a group of one."""
+
+    framework: Framework
+    kind: str
+    members: Members
+    name: str
+    named: bool  # False if the name was made up from a count
+    tensors: Sequence[Tensor]
+    specs: tuple[Spec, ...]
+    in_place: bool
+    op: int
+    prescale: float
+    postscale: float
+    root: int
+    splits: tuple[int, ...]
+
+
+class Handle(Protocol):
+    def poll(self) -> bool: ...
+
+    def wait(self) -> list[Tensor]:
+        """One result for each tensor. An alltoall's is followed by the received splits."""
+
+
+class Engine(Protocol):
+    name: str
+    place: Place
+
+    def submit(self, request: Request, blocking: bool) -> Handle:
+        """`blocking` promises that the caller waits at once."""
+
+    def refuse(self, members: Members, name: str, reason: str) -> None:
+        """Tells the other members that this rank's unnamed op failed before submission."""
+
+    def join(self, device: int) -> int: ...
+
+    def initial_process_sets(self) -> list[Members]:
+        """The global set, then one for each set that the engine was started with."""
+
+    def add_process_set(self, ranks: tuple[int, ...]) -> Members: ...
+
+    def remove_process_set(self, members: Members) -> None: ...
+
+    def feature(self, query: str) -> Any:
+        """Answers one of Horovod's queries, such as "mpi_enabled"."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,36 @@
+"""The exceptions that users catch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class HorovodInternalError(RuntimeError):
+    """A collective failed: the ranks disagreed, or one that it needs is gone."""
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """Horovod's signal that an elastic job's hosts have changed."""
+
+    def __init__(self, skip_sync: bool) -> None:
+        super().__init__(skip_sync)
+        self.skip_sync = skip_sync
+
+
+class HorovodVersionMismatchError(ImportError):
+    """Horovod was built against another version of a framework than the installed one."""
+
+    def __init__(self, name: str, version: str, installed_version: str) -> None:
+        super().__init__(
+            f"Horovod was built against {name} {installed_version}, but {version} is installed. "
+            "Rebuild Horovod, or start the job with hvdrun, which does not need it."
+        )
+        self.name = name
+        self.version = version
+        self.installed_version = installed_version
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """'rank 1' or 'ranks 0, 2', for messages."""
+    numbers = [str(rank) for rank in sorted(ranks)]
+    return f"rank{'s' if len(numbers) > 1 else ''} {', '.join(numbers)}"

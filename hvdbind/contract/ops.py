@@ -1,0 +1,40 @@
+"""The vocabulary of collectives: their kinds, reduce ops and dtypes."""
+
+from typing import Final
+
+ALLREDUCE: Final = "allreduce"
+ALLGATHER: Final = "allgather"
+ALLTOALL: Final = "alltoall"
+BARRIER: Final = "barrier"
+BROADCAST: Final = "broadcast"
+REDUCESCATTER: Final = "reducescatter"
+
+# Horovod's numbers, which programs store in their configurations.
+Average: Final = 0
+Sum: Final = 1
+Adasum: Final = 2
+Min: Final = 3
+Max: Final = 4
+Product: Final = 5
+
+OP_NAMES: Final = {
+    Average: "Average",
+    Sum: "Sum",
+    Adasum: "Adasum",
+    Min: "Min",
+    Max: "Max",
+    Product: "Product",
+}
+
+FLOATS: Final = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+INTEGERS: Final = {f"{u}int{bits}": bits // 8 for u in ("", "u") for bits in (8, 16, 32, 64)}
+COMPLEX: Final = {"complex64": 8, "complex128": 16}
+ITEM_BYTES: Final = {**FLOATS, **INTEGERS, **COMPLEX, "bool": 1}
+
+# The reduce ops that make sense for each dtype. A sum of bools is `or`, their product `and`.
+OPS_OF: Final = {
+    **dict.fromkeys(FLOATS, (Average, Sum, Adasum, Min, Max, Product)),
+    **dict.fromkeys(INTEGERS, (Average, Sum, Min, Max, Product)),
+    **dict.fromkeys(COMPLEX, (Average, Sum, Product)),
+    "bool": (Sum, Min, Max, Product),
+}

@@ -1,0 +1,54 @@
+"""The one module that reads the environment, when asked and never at import."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import NamedTuple
+
+from hvdbind.contract.launch import Launch, recognise
+
+ENGINE = "HVDBIND_ENGINE"
+ENGINES = ("auto", "shm", "mpi", "gloo", "horovod")
+
+
+class StallLimits(NamedTuple):
+    """Seconds of waiting before a report, and before giving up. Infinite for never."""
+
+    report: float
+    shutdown: float
+
+
+def environment() -> dict[str, str]:
+    return dict(os.environ)
+
+
+def launch() -> Launch:
+    return recognise(os.environ)
+
+
+def engine() -> str:
+    name = os.environ.get(ENGINE, "").strip().lower() or "auto"
+    if name not in ENGINES:
+        raise ValueError(f"{ENGINE} must be one of {', '.join(ENGINES)}, not {name!r}.")
+    return name
+
+
+def stall_limits() -> StallLimits:
+    if _amount("HOROVOD_STALL_CHECK_DISABLE", 0):
+        return StallLimits(math.inf, math.inf)
+    return StallLimits(
+        report=_amount("HOROVOD_STALL_CHECK_TIME_SECONDS", 60),
+        shutdown=_amount("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", 0) or math.inf,
+    )
+
+
+def _amount(name: str, default: float) -> float:
+    text = os.environ.get(name, "").strip()
+    try:
+        amount = float(text or default)
+    except ValueError:
+        amount = math.nan
+    if not amount >= 0:
+        raise ValueError(f"{name} must be a number that is not negative, not {text!r}.")
+    return amount

@@ -1,0 +1,71 @@
+"""The table of engines, and the rule that chooses between them."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from hvdbind.contract import settings
+from hvdbind.contract.engine import Engine
+from hvdbind.contract.errors import HorovodInternalError
+from hvdbind.engines.horovod import library
+
+# A cluster that starts jobs this way and has a working Horovod should behave as it always did.
+_HOROVOD_LAUNCHERS = ("horovodrun", "mpirun", "srun")
+
+
+def obstacle(engine: str, framework: str) -> str | None:
+    """Why "native" or "horovod" cannot serve a framework and what would fix that, or None."""
+    try:
+        if engine == "horovod":
+            library.load(framework)
+        else:
+            importlib.import_module("hvdbind._native")
+    except ImportError as error:
+        if engine == "horovod":
+            return str(error)
+        return f"hvdbind's C extension does not load ({error}). Reinstall hvdbind with pip."
+    return None
+
+
+def start(frameworks: Collection[str], comm: Any, sets: Sequence[Any], dynamic: bool) -> Engine:
+    """`comm` and each of `sets` is a tuple of ranks or an mpi4py communicator."""
+    name, launch = settings.engine(), settings.launch()
+    wanted, problem = _consider_horovod(frameworks)
+    if wanted and not problem:
+        from hvdbind.engines.horovod.engine import HorovodEngine
+
+        return HorovodEngine(next(iter(frameworks)), launch, comm, sets, dynamic)
+    if name == "horovod":
+        raise HorovodInternalError(f"{settings.ENGINE} asks for Horovod. {problem}")
+
+    from hvdbind.engines.native.engine import NativeEngine
+
+    try:
+        return NativeEngine(name, launch, comm, sets)
+    except HorovodInternalError as error:
+        if problem:
+            raise HorovodInternalError(f"{error} {problem}") from None
+        raise
+
+
+def feature(frameworks: Collection[str], query: str) -> Any:
+    """Answers one of Horovod's queries for the engine that `start` would choose."""
+    wanted, problem = _consider_horovod(frameworks)
+    return wanted and not problem and getattr(library.load(next(iter(frameworks))), query)()
+
+
+def _consider_horovod(frameworks: Collection[str]) -> tuple[bool, str | None]:
+    """Whether Horovod is wanted, and if so what stands in its way."""
+    name = settings.engine()
+    if name != "horovod" and (
+        name != "auto" or settings.launch().launcher not in _HOROVOD_LAUNCHERS
+    ):
+        return False, None
+    if len(frameworks) != 1:
+        return True, (
+            "Horovod keeps a separate job for each framework, so it needs exactly one binding "
+            f"imported before init(), not {sorted(frameworks)}. To mix frameworks, use hvdrun."
+        )
+    return True, obstacle("horovod", next(iter(frameworks)))

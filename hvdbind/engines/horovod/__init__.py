@@ -1,0 +1,1 @@
+"""The engine that hands every collective to an installed Horovod."""

@@ -1,0 +1,65 @@
+"""The Engine interface over Horovod's module for one framework."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+from hvdbind.contract.engine import Handle, Members, Place, Request
+from hvdbind.contract.errors import HorovodInternalError
+from hvdbind.contract.launch import Launch
+from hvdbind.engines.horovod import library
+
+
+class HorovodEngine:
+    name = "horovod"
+
+    def __init__(
+        self, framework: str, launch: Launch, comm: Any, sets: Sequence[Any], dynamic: bool
+    ) -> None:
+        self._framework = framework
+        self._horovod = horovod = library.load(framework)
+        self._calls = importlib.import_module(f"{__package__}.{framework}").Calls(horovod)
+        initial = [horovod.ProcessSet(ranks_or_comm) for ranks_or_comm in sets]
+        horovod.init(comm, "dynamic" if dynamic else initial)
+        if not comm and launch.size not in (None, horovod.size()):
+            raise HorovodInternalError(
+                f"{launch.launcher} started {launch.size} ranks, but Horovod found "
+                f"{horovod.size()}. Use the launcher of the MPI that Horovod was built with."
+            )
+        self._sets = {s.process_set_id: s for s in (horovod.global_process_set, *initial)}
+        self.place = Place(*(getattr(horovod.mpi_ops, field)() for field in Place._fields))
+
+    def submit(self, request: Request, blocking: bool) -> Handle:
+        if request.framework.name != self._framework:
+            raise ValueError(
+                f"This job runs on Horovod's {self._framework} extension, which cannot take "
+                f"{request.framework.name} tensors. To mix frameworks, start it with hvdrun."
+            )
+        handle: Handle = self._calls.submit(request, self._sets[request.members.id])
+        return handle
+
+    def refuse(self, members: Members, name: str, reason: str) -> None:
+        """Horovod cannot pass this on. The name stays unused, so its stall warning gives it."""
+
+    def join(self, device: int) -> int:
+        return int(self._calls.join(device))
+
+    def initial_process_sets(self) -> list[Members]:
+        return [Members(number, tuple(s.ranks)) for number, s in self._sets.items()]
+
+    def add_process_set(self, ranks: tuple[int, ...]) -> Members:
+        added = self._horovod.add_process_set(ranks)
+        self._sets[added.process_set_id] = added
+        return Members(added.process_set_id, ranks)
+
+    def remove_process_set(self, members: Members) -> None:
+        self._horovod.remove_process_set(self._sets[members.id])
+        del self._sets[members.id]
+
+    def feature(self, query: str) -> Any:
+        return getattr(self._horovod, query)()
+
+    def close(self) -> None:
+        self._horovod.shutdown()

@@ -1,0 +1,79 @@
+"""The Engine interface over a transport."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from hvdbind import transports
+from hvdbind.contract import settings
+from hvdbind.contract.engine import Handle, Members, Request
+from hvdbind.contract.launch import Launch
+from hvdbind.contract.ops import BARRIER
+from hvdbind.engines.native.messages import CHANGE_SETS, JOIN, UNNAMED, Signature, mask_of
+from hvdbind.engines.native.operation import Operation, TensorOperation
+from hvdbind.engines.native.progress import Progress
+
+
+class NativeEngine:
+    def __init__(self, transport: str, launch: Launch, comm: Any, sets: Sequence[Any]) -> None:
+        limits = settings.stall_limits()
+        if not all(isinstance(ranks, tuple) for ranks in (comm or (), *sets)):
+            raise ValueError(
+                "An MPI communicator needs the horovod engine. Pass a list of ranks instead."
+            )
+        if comm and (launch.rank not in comm or max(comm) >= (launch.size or 0)):
+            raise ValueError(
+                f"comm must list ranks below {launch.size}, this one ({launch.rank}) among them, "
+                f"but it is {list(comm)}. Ranks outside it should not call init()."
+            )
+        connection, self.place = transports.connect(transport, launch, comm)
+        self.name = connection.name
+        self._progress = Progress(connection, self.place.rank, self.place.size, limits)
+        self._everyone = tuple(range(self.place.size))
+        self._sets = dict(enumerate([self._everyone, *sets]))
+
+    def submit(self, request: Request, blocking: bool) -> Handle:
+        if request.kind == BARRIER:
+            key = mask_of(request.members.ranks), UNNAMED, request.name
+            operation = Operation(key, (BARRIER,), self._progress.drive)
+        else:
+            operation = TensorOperation(request, self._progress.drive)
+        self._progress.submit(operation, blocking)
+        return operation
+
+    def refuse(self, members: Members, name: str, reason: str) -> None:
+        self._progress.announce(((mask_of(members.ranks), UNNAMED, name), reason, (), None))
+
+    def join(self, device: int) -> int:
+        """`device` is where Horovod makes a joined rank's zeros. Here none are needed."""
+        return self._meet((JOIN,))[-1]
+
+    def initial_process_sets(self) -> list[Members]:
+        initial = [Members(*entry) for entry in self._sets.items()]
+        self._meet((CHANGE_SETS, f"init with sets {[list(s.ranks) for s in initial[1:]]}"))
+        return initial
+
+    def add_process_set(self, ranks: tuple[int, ...]) -> Members:
+        self._meet((CHANGE_SETS, f"add {list(ranks)}"))
+        free = next(number for number in itertools.count() if number not in self._sets)
+        self._sets[free] = ranks
+        return Members(free, ranks)
+
+    def remove_process_set(self, members: Members) -> None:
+        self._meet((CHANGE_SETS, f"remove {list(members.ranks)}"))
+        del self._sets[members.id]
+
+    def feature(self, query: str) -> Any:
+        return False  # it uses none of the libraries that Horovod's queries ask about
+
+    def close(self) -> None:
+        self._progress.close()
+
+    def _meet(self, signature: Signature) -> list[int]:
+        """Waits for every rank to say the same. Returns them in the order they came."""
+        key = mask_of(self._everyone), signature[0], ""
+        operation = Operation(key, signature, self._progress.drive)
+        self._progress.submit(operation, blocking=True)
+        return operation.wait()

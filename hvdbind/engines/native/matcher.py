@@ -1,0 +1,114 @@
+"""Decides which ops run and which fail.
+
+The matcher is a pure function of the events it is fed. Every rank feeds it the same events in the
+same order, so all reach the same verdicts in the same order, and nobody has to announce them.
+"""
+
+from __future__ import annotations
+
+from typing import cast
+
+from hvdbind.contract.errors import name_ranks
+from hvdbind.contract.ops import ALLREDUCE, BARRIER
+from hvdbind.engines.native.messages import JOIN, Arrival, Departure, Event, Key, ranks_in, title
+from hvdbind.engines.native.mismatch import explain_mismatch
+
+
+class Match:
+    """The arrivals under one key. Once the matcher returns it, it is a verdict."""
+
+    __slots__ = ("arrivals", "error", "key", "present", "serial")
+
+    def __init__(self, key: Key) -> None:
+        self.key = key
+        self.arrivals: dict[int, Arrival] = {}  # by rank, in order of arrival
+        self.present = 0  # the same ranks as a mask
+        self.error: str | None = None
+        self.serial = 0
+
+    @property
+    def title(self) -> str:
+        return title(self.key, next(iter(self.arrivals.values()))[1])
+
+
+class Matcher:
+    def __init__(self, size: int) -> None:
+        self.join_key: Key = ((1 << size) - 1, JOIN, "")
+        self.pending: dict[Key, Match] = {}
+        self.departures: dict[int, str] = {}
+        self._gone = 0
+        self._joined = 0
+        self._serial = 0
+
+    def feed(self, sender: int, events: list[Event]) -> list[Match]:
+        verdicts: list[Match] = []
+        for event in events:
+            if len(event) == 2:
+                verdicts += self._depart(event)
+            else:
+                self._arrive(sender, cast(Arrival, event), verdicts)
+        return verdicts
+
+    def missing(self, match: Match) -> int:
+        """The ranks that an op is waiting for, as a mask."""
+        return match.key[0] & ~(match.present | self._joined)
+
+    def _arrive(self, sender: int, arrival: Arrival, verdicts: list[Match]) -> None:
+        key = arrival[0]
+        match = self.pending.get(key)
+        if match is None:
+            match = self.pending[key] = Match(key)
+        match.arrivals[sender] = arrival
+        match.present |= 1 << sender
+        if key[0] & self._gone:
+            verdicts.append(self._abandon(match))
+        elif key[1] == JOIN:
+            verdicts += self._join(match)
+        elif not self.missing(match):
+            verdicts.append(self._decide(match, _objection(match)))
+
+    def _join(self, join: Match) -> list[Match]:
+        self._joined = join.present
+        ready = [m for m in self.pending.values() if m is not join and not self.missing(m)]
+        verdicts = [self._decide(match, _objection(match)) for match in ready]
+        if not self.missing(join):
+            verdicts.append(self._decide(join, None))
+        return verdicts
+
+    def _depart(self, departure: Departure) -> list[Match]:
+        rank, how = departure
+        self.departures.setdefault(rank, how)
+        self._gone |= 1 << rank
+        return [self._abandon(m) for m in list(self.pending.values()) if m.key[0] & self._gone]
+
+    def _abandon(self, match: Match) -> Match:
+        gone = ranks_in(match.key[0] & self._gone)
+        rank = next(rank for rank in self.departures if rank in gone)  # later ones are victims
+        error = f"{match.title} needs rank {rank}, which {self.departures[rank]}."
+        return self._decide(match, error)
+
+    def _decide(self, match: Match, error: str | None) -> Match:
+        del self.pending[match.key]
+        if match.key[1] == JOIN:
+            self._joined = 0
+        self._serial += 1
+        match.serial = self._serial
+        match.error = error
+        return match
+
+
+def _objection(match: Match) -> str | None:
+    first, *others = match.arrivals.values()
+    signature = first[1]
+    for other in others:
+        if other[1] != signature:
+            return explain_mismatch(match.title, {r: a[1] for r, a in match.arrivals.items()})
+    if isinstance(signature, str):
+        return signature
+    joined = match.key[0] & ~match.present
+    if joined and signature[0] not in (ALLREDUCE, BARRIER):
+        return (
+            f"{match.title} cannot run: {name_ranks(ranks_in(joined))} called join(). "
+            f"Until every rank has joined, {signature[0]} is not supported; allreduce is."
+        )
+    return None

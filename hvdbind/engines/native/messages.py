@@ -1,0 +1,52 @@
+"""What ranks tell each other. Plain tuples, which `marshal` packs in about a microsecond."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, Optional, Union
+
+JOIN = "join"
+CHANGE_SETS = "change of process sets"
+UNNAMED = ""
+
+Key = tuple[int, str, str]
+"""What ops are matched by: the members as a bit mask, a scope and a name.
+
+The scope is the kind of collective. Unnamed ops share the scope UNNAMED, so that ranks which call
+different collectives meet and are told so.
+"""
+
+Signature = tuple[Any, ...]
+"""What the ranks must agree on: a value for each of SIGNATURE_FIELDS, then the tensors' specs."""
+
+SIGNATURE_FIELDS = ("collective", "reduce op", "prescale_factor", "postscale_factor", "root rank")
+ANY_ROWS = -1  # stands for the first dimension where that may differ
+
+Arrival = tuple[Key, Union[Signature, str], tuple[int, ...], Optional[bytes]]
+"""A rank has submitted an op: its key, signature, row counts and, if small, its data.
+
+Text in place of the signature says why the rank could not submit it.
+"""
+
+Departure = tuple[int, str]
+"""A rank is gone, and how."""
+
+Event = Union[Arrival, Departure]
+
+
+@lru_cache(maxsize=1024)
+def mask_of(ranks: Iterable[int]) -> int:
+    return sum(1 << rank for rank in ranks)
+
+
+@lru_cache(maxsize=1024)
+def ranks_in(mask: int) -> tuple[int, ...]:
+    return tuple(rank for rank in range(mask.bit_length()) if mask >> rank & 1)
+
+
+def title(key: Key, signature: Signature | str) -> str:
+    """The op as a message names it."""
+    _, scope, name = key
+    kind = scope or ("op" if isinstance(signature, str) else signature[0])
+    return f"{kind} {name!r}" if name else kind

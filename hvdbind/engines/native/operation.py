@@ -1,0 +1,99 @@
+"""This rank's side of one op: its memory, and in the end its outcome."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Callable
+
+from hvdbind import _native
+from hvdbind.contract.engine import Request
+from hvdbind.contract.errors import HorovodInternalError
+from hvdbind.contract.framework import Shape, Tensor
+from hvdbind.contract.ops import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, ITEM_BYTES, Adasum
+from hvdbind.contract.transport import Span
+from hvdbind.engines.native.messages import ANY_ROWS, UNNAMED, Arrival, Key, Signature, mask_of
+
+# An allreduce up to this size travels with its arrival, and so costs one synchronisation.
+PAYLOAD_BYTES = 4096
+
+
+class Operation:
+    """An op that moves no tensors, such as a join."""
+
+    __slots__ = ("_drive", "done", "error", "key", "results", "signature")
+
+    def __init__(self, key: Key, signature: Signature, drive: Callable[[Operation], None]) -> None:
+        self.key = key
+        self.signature = signature
+        self.done = False
+        self.error: str | None = None
+        self.results: list[Tensor] = []
+        self._drive = drive
+
+    def arrival(self, alone: bool) -> Arrival:
+        """`alone` says that no other op is being sent with it, so there is nothing to fuse."""
+        return self.key, self.signature, (), None
+
+    def finish(self, error: str | None) -> None:
+        self.error = error
+        self.done = True
+
+    def poll(self) -> bool:
+        return self.done
+
+    def wait(self) -> list[Tensor]:
+        if not self.done:
+            self._drive(self)
+        if self.error:
+            raise HorovodInternalError(self.error)
+        return self.results
+
+
+class TensorOperation(Operation):
+    __slots__ = ("request", "rows", "sources", "spans", "targets")
+
+    def __init__(self, request: Request, drive: Callable[[Operation], None]) -> None:
+        framework, kind, specs = request.framework, request.kind, request.specs
+        self.request = request
+        self.sources = [framework.stage(tensor) for tensor in request.tensors]
+        self.targets: list[Tensor] = []
+        self.spans: list[Span] = []
+        self.rows = request.splits
+        if kind in (ALLREDUCE, BROADCAST):
+            for index, (dtype, shape, _) in enumerate(specs):
+                addresses = self.place_result(index, shape)
+                self.spans.append((*addresses, prod(shape) * ITEM_BYTES[dtype]))
+        elif kind in (ALLGATHER, ALLTOALL):
+            self.rows = self.rows or tuple(shape[0] for _, shape, _ in specs)
+            specs = tuple((dtype, (ANY_ROWS, *shape[1:]), on) for dtype, shape, on in specs)
+        key = mask_of(request.members.ranks), kind if request.named else UNNAMED, request.name
+        signature = kind, request.op, request.prescale, request.postscale, request.root, specs
+        Operation.__init__(self, key, signature, drive)
+
+    def place_result(self, index: int, shape: Shape) -> tuple[int, int]:
+        """Finds memory for the next result. Returns the addresses of source and target."""
+        framework, source = self.request.framework, self.sources[index]
+        address = framework.address(source)
+        if self.request.in_place:
+            self.targets.append(source)
+            return address, address
+        target = framework.allocate(source, shape)
+        self.targets.append(target)
+        return address, framework.address(target)
+
+    def arrival(self, alone: bool) -> Arrival:
+        payload = None
+        if alone and len(self.spans) == 1:
+            source, _, nbytes = self.spans[0]
+            request = self.request
+            if nbytes <= PAYLOAD_BYTES and request.kind == ALLREDUCE and request.op != Adasum:
+                payload = _native.snapshot(source, nbytes)
+        return self.key, self.signature, self.rows, payload
+
+    def finish(self, error: str | None) -> None:
+        if not error:
+            request = self.request
+            deliver, in_place = request.framework.deliver, request.in_place
+            pairs = zip(self.targets, request.tensors)
+            self.results[:0] = [deliver(target, tensor, in_place) for target, tensor in pairs]
+        Operation.finish(self, error)

@@ -1,0 +1,219 @@
+"""Carries submitted ops to their end.
+
+All the work is in `_advance`: send our arrivals, read everyone's, and run what the matcher says is
+ready. A caller that waits runs it itself. When nobody waits, a background thread does.
+"""
+
+from __future__ import annotations
+
+import marshal
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+from hvdbind.contract.errors import HorovodInternalError
+from hvdbind.contract.settings import StallLimits
+from hvdbind.contract.transport import RankLost, Transport
+from hvdbind.engines.native.matcher import Match, Matcher
+from hvdbind.engines.native.messages import Event, Key, ranks_in, title
+from hvdbind.engines.native.operation import Operation, TensorOperation
+from hvdbind.engines.native.stalls import StallWatch, Wait
+from hvdbind.engines.native.transfers import Batch, reduce_payloads, transfer
+
+TICK_SECONDS = 0.1  # between looks for dead and stalled ranks
+RETRY_SECONDS = 0.001  # between tries to send while a rank is in the way
+CLOSING_SECONDS = 2.0  # how long a closing rank waits for one that does not move
+
+SHUT_DOWN = "has shut down or exited"
+DIED = "has died or dropped out"
+
+
+class Progress:
+    def __init__(self, transport: Transport, rank: int, size: int, limits: StallLimits) -> None:
+        self._transport = transport
+        self._rank = rank
+        self._size = size
+        self._matcher = Matcher(size)
+        self._match_stalls = StallWatch(limits)
+        self._transfer_stalls = StallWatch(limits)
+        # Any thread may add to these three; each change is a single, atomic call.
+        self._in_flight: dict[Key, Operation] = {}
+        self._outbox: deque[Operation | Event] = deque()
+        self._waited_on: list[Operation] = []
+        self._lock = threading.RLock()
+        self._advancing = False
+        self._obstacle: int | None = None
+        self._next_tick = 0.0
+        self._closing_since: float | None = None
+        self._failure: str | None = None
+        self._thread = threading.Thread(target=self._run_in_background, name="hvdbind", daemon=True)
+        self._thread.start()
+
+    def submit(self, operation: Operation, blocking: bool) -> None:
+        if self._in_flight.setdefault(operation.key, operation) is not operation:
+            raise ValueError(
+                f"Duplicate name: {title(operation.key, operation.signature)} is still in flight. "
+                "Wait for it first, or give this op another name."
+            )
+        self._outbox.append(operation)
+        if not blocking:
+            self._transport.nudge()
+        if self._failure:
+            self._fail_in_flight()
+
+    def announce(self, event: Event) -> None:
+        self._outbox.append(event)
+        self._transport.nudge()
+
+    def drive(self, operation: Operation) -> None:
+        self._waited_on.append(operation)
+        try:
+            position = self._advance()
+            while not operation.done:
+                self._await_news(position, background=False)
+                position = self._advance()
+        finally:
+            self._waited_on.remove(operation)
+            if self._in_flight or self._obstacle is not None:
+                self._transport.nudge()
+
+    def close(self) -> None:
+        """Finishes the ops that are ready, since peers are counting on us, and fails the rest."""
+        self._closing_since = time.monotonic()
+        self._outbox.append((self._rank, SHUT_DOWN))
+        position = self._advance()
+        while not (self._failure or self._rank in self._matcher.departures or self._out_of_time()):
+            self._await_news(position, background=False)
+            position = self._advance()
+        with self._lock:
+            self._drop_out("Horovod has been shut down.")
+        self._thread.join()
+
+    def _run_in_background(self) -> None:
+        while not self._failure:
+            position = self._advance()
+            if self._obstacle is not None or (self._in_flight and not self._waited_on):
+                self._await_news(position, background=True)
+            else:
+                self._transport.doze(TICK_SECONDS)
+
+    def _await_news(self, position: int, background: bool) -> None:
+        timeout = TICK_SECONDS if self._obstacle is None else RETRY_SECONDS
+        self._transport.wait(position, timeout, background)
+
+    def _advance(self) -> int:
+        """Returns a position in the transport up to which everything has been dealt with."""
+        with self._lock:
+            if self._advancing:
+                raise HorovodInternalError(
+                    "A signal handler or finalizer waited for a collective in the middle of "
+                    "another. Set a flag there instead, and act on it in the main loop."
+                )
+            if self._failure:
+                return 0
+            try:
+                self._advancing = True
+                if time.monotonic() >= self._next_tick:
+                    self._tick()
+                if self._outbox or self._obstacle is not None:
+                    self._send()
+                for sender, message in self._transport.read():
+                    if verdicts := self._matcher.feed(sender, marshal.loads(message)):
+                        self._carry_out(verdicts)
+            except BaseException as error:
+                # Half-done work cannot be resumed. Leaving fails the peers' ops too, with no hang.
+                self._drop_out(f"Rank {self._rank} has dropped out of the job: {error!r}")
+                if not isinstance(error, Exception):
+                    raise
+            finally:
+                self._advancing = False
+            return self._transport.position()
+
+    def _send(self) -> None:
+        count = len(self._outbox)
+        if count:
+            items = [self._outbox.popleft() for _ in range(count)]
+            events = [i.arrival(count == 1) if isinstance(i, Operation) else i for i in items]
+            self._transport.post(marshal.dumps(events, 2))  # version 2 skips the search for repeats
+        self._obstacle = self._transport.flush()
+
+    def _carry_out(self, verdicts: list[Match]) -> None:
+        """Ops that one message made ready are fused: every rank sees the same messages."""
+        batches: dict[int, Batch] = {}
+        moving_nothing = []
+        for match in verdicts:
+            arrival = match.arrivals.get(self._rank)
+            if arrival is None or isinstance(arrival[1], str):
+                continue
+            operation = self._in_flight[match.key]
+            if match.error or not isinstance(operation, TensorOperation):
+                moving_nothing.append((operation, match))
+            elif reduce_payloads(operation, match):
+                self._finish(operation, None)
+            else:
+                batches.setdefault(match.present, []).append((operation, match))
+        for present, batch in batches.items():
+            error = self._transfer(ranks_in(present), batch)
+            for operation, match in batch:
+                self._finish(operation, error and f"{match.title} {error}")
+        for operation, match in moving_nothing:
+            operation.results = list(match.arrivals)  # in order of arrival, which join() reports
+            self._finish(operation, match.error)
+
+    def _transfer(self, ranks: tuple[int, ...], batch: Batch) -> str | None:
+        turn = ranks, batch[0][1].serial, partial(self._on_delay, ranks, batch)
+        try:
+            transfer(self._transport, turn, self._rank, batch)
+        except RankLost as lost:
+            return f"needs rank {lost.rank}, which {DIED}."
+        return None
+
+    def _finish(self, operation: Operation, error: str | None) -> None:
+        """Frees the name first: a caller that sees the op done may reuse it at once."""
+        del self._in_flight[operation.key]
+        try:
+            operation.finish(error)
+        finally:
+            if not operation.done:
+                operation.finish(f"The result of {operation.key[2]!r} could not be delivered.")
+
+    def _tick(self) -> None:
+        self._next_tick = time.monotonic() + TICK_SECONDS
+        if self._in_flight:
+            for rank in range(self._size):
+                if rank not in self._matcher.departures and self._transport.is_gone(rank):
+                    self._outbox.append((rank, DIED))
+        self._match_stalls.check(self._waits())
+
+    def _waits(self) -> Iterator[Wait]:
+        if self._obstacle is not None:
+            yield Wait("sending", "the exchange of op names", (self._obstacle,), True)
+        for match in self._matcher.pending.values():
+            if self._rank in match.arrivals and match.key in self._in_flight:
+                first = ranks_in(match.present)[0] == self._rank
+                yield Wait(match, match.title, ranks_in(self._matcher.missing(match)), first)
+
+    def _on_delay(self, ranks: tuple[int, ...], batch: Batch, slow: int) -> None:
+        if self._out_of_time():
+            raise HorovodInternalError(f"shut down while waiting for rank {slow}")
+        first = self._rank == next(rank for rank in ranks if rank != slow)
+        self._transfer_stalls.check(Wait(m, m.title, (slow,), first) for _, m in batch)
+
+    def _out_of_time(self) -> bool:
+        since = self._closing_since
+        return since is not None and time.monotonic() - since > CLOSING_SECONDS
+
+    def _drop_out(self, reason: str) -> None:
+        self._failure = self._failure or reason
+        self._transport.close()
+        self._transport.nudge()
+        self._fail_in_flight()
+
+    def _fail_in_flight(self) -> None:
+        self._outbox.clear()
+        with suppress(KeyError):
+            while True:
+                self._in_flight.popitem()[1].finish(self._failure)

@@ -1,0 +1,81 @@
+"""The Transport interface over the C extension's arena."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from hvdbind import _native
+from hvdbind.contract.transport import RankLost, Reduction, Span, Turn
+
+
+class SharedMemory:
+    name = "shm"
+
+    def __init__(self, arena: _native.Arena) -> None:
+        self._arena = arena
+        self._unsent: deque[tuple[bytes, bool]] = deque()
+        self._fragments: dict[int, list[bytes]] = {}
+
+    def post(self, message: bytes) -> None:
+        limit = _native.MAX_RECORD_BYTES
+        for start in range(0, len(message), limit):
+            self._unsent.append((message[start : start + limit], start + limit >= len(message)))
+
+    def flush(self) -> int | None:
+        while self._unsent:
+            obstacle = self._arena.append(*self._unsent[0])
+            if obstacle is not None:
+                return obstacle
+            self._unsent.popleft()
+        return None
+
+    def read(self) -> list[tuple[int, bytes]]:
+        messages = []
+        for sender, body, last in self._arena.read():
+            if not last:
+                self._fragments.setdefault(sender, []).append(body)
+            elif sender in self._fragments:
+                messages.append((sender, b"".join([*self._fragments.pop(sender), body])))
+            else:
+                messages.append((sender, body))
+        return messages
+
+    def position(self) -> int:
+        return self._arena.position()
+
+    def wait(self, position: int, timeout: float, background: bool) -> None:
+        self._arena.wait(position, timeout, background)
+
+    def doze(self, timeout: float) -> None:
+        self._arena.doze(timeout)
+
+    def nudge(self) -> None:
+        self._arena.nudge()
+
+    def is_gone(self, rank: int) -> bool:
+        return self._arena.is_gone(rank)
+
+    def allreduce(self, turn: Turn, spans: list[Span], how: Reduction) -> None:
+        _check(self._arena.allreduce(turn, spans, how))
+
+    def broadcast(self, turn: Turn, spans: list[Span], root_index: int) -> None:
+        _check(self._arena.broadcast(turn, spans, root_index))
+
+    def allgather(self, turn: Turn, source: int, target: int, sizes: list[int]) -> None:
+        _check(self._arena.allgather(turn, source, target, sizes))
+
+    def reducescatter(
+        self, turn: Turn, source: int, target: int, sizes: list[int], how: Reduction
+    ) -> None:
+        _check(self._arena.reducescatter(turn, source, target, sizes, how))
+
+    def alltoall(self, turn: Turn, source: int, target: int, sizes: list[int]) -> None:
+        _check(self._arena.alltoall(turn, source, target, sizes))
+
+    def close(self) -> None:
+        self._arena.leave()
+
+
+def _check(lost: int | None) -> None:
+    if lost is not None:
+        raise RankLost(lost)
