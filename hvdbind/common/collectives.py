@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from hvdbind.common import job, validation
@@ -51,6 +52,13 @@ def run(
     framework: Framework, call: Call, tensors: Sequence[Tensor], in_place: bool = False
 ) -> list[Tensor]:
     return start(framework, call, tensors, in_place, True).wait()
+
+
+def wait_for_all(starting: Iterable[Handle]) -> None:
+    """Starts every op, then waits. Even after an error none of them is left writing to a tensor."""
+    with ExitStack() as waits:
+        for handle in starting:
+            waits.callback(handle.wait)
 
 
 def _request(

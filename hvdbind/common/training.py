@@ -49,7 +49,9 @@ def check_passes(passes: int) -> int:
 def resolve_groups(num_groups: int, groups: Any) -> Any:
     """None, a number of groups, or lists of parameters."""
     if num_groups:
-        warnings.warn("`num_groups` is deprecated; pass `groups`.", DeprecationWarning, stacklevel=3)
+        warnings.warn(
+            "`num_groups` is deprecated; pass `groups`.", DeprecationWarning, stacklevel=3
+        )
         groups = num_groups if groups is None else groups
     if groups is None or (isinstance(groups, int) and groups >= 0):
         return groups or None

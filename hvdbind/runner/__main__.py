@@ -1,0 +1,3 @@
+from hvdbind.runner.cli import main
+
+raise SystemExit(main())

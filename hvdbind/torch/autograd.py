@@ -1,0 +1,57 @@
+"""Blocking collectives as nodes of torch's graph. The rules are in common/gradients.py."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdbind.common import collectives, gradients
+from hvdbind.common.collectives import Call
+from hvdbind.torch.adapter import TORCH
+
+
+def differentiable(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
+    if torch.is_grad_enabled() and isinstance(tensors, (list, tuple)):
+        for tensor in tensors:
+            if getattr(tensor, "requires_grad", False):
+                return list(_Collective.apply(call, *tensors))
+    return collectives.run(TORCH, call, tensors)
+
+
+class _Collective(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = collectives.run(TORCH, call, tensors)
+        ctx.call = call
+        ctx.rows = [tensor.shape[0] if tensor.dim() else 0 for tensor in tensors]
+        ctx.received = results[-1].tolist() if len(results) > len(tensors) else None
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        grads = grads[: len(ctx.rows)]  # an alltoall's splits have none
+        results = gradients.backward(_Calculus(), ctx.call, grads, ctx.rows, ctx.received)
+        needed = ctx.needs_input_grad[1:]
+        return None, *(grad if wanted else None for grad, wanted in zip(results, needed))
+
+
+class _Calculus:
+    apply = staticmethod(differentiable)
+
+    def vector(self, counts: Sequence[int]) -> Tensor:
+        return torch.tensor([counts], device="cpu")
+
+    def offsets(self, counts: Tensor, member: int) -> list[int]:
+        return counts[:member].sum(0).tolist()
+
+    def pad_rows(self, tensor: Tensor, rows: int) -> Tensor:
+        missing = rows - len(tensor)
+        return (
+            torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor
+        )
+
+    def zeros_like(self, tensor: Tensor) -> Tensor:
+        return torch.zeros_like(tensor)

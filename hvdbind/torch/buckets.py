@@ -1,0 +1,75 @@
+"""Names an optimizer's parameters and deals them into buckets, alike on every rank."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdbind.common.training import split_list
+
+BUCKET_BYTES = 4 << 20
+
+
+def parameters_of(groups: Iterable[dict[str, Any]]) -> list[Tensor]:
+    return list(dict.fromkeys(parameter for group in groups for parameter in group["params"]))
+
+
+def name_parameters(optimizer: torch.optim.Optimizer, named: Any) -> dict[Tensor, str]:
+    """The optimizer's parameters in order of name, as ranks may list them in different orders."""
+    parameters = parameters_of(optimizer.param_groups)
+    if named is None:
+        return {parameter: f"noname.{index}" for index, parameter in enumerate(parameters)}
+    pairs = list(named)
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+        raise ValueError(
+            "named_parameters should be a sequence of tuples (name, parameter), "
+            "such as model.named_parameters()."
+        )
+    if repeated := [str(name) for name, n in Counter(name for name, _ in pairs).items() if n > 1]:
+        raise ValueError(
+            f"Parameter names in named_parameters must be unique. Repeated: {', '.join(repeated)}."
+        )
+    names = {parameter: str(name) for name, parameter in pairs}
+    if unnamed := [list(parameter.shape) for parameter in parameters if parameter not in names]:
+        raise ValueError(
+            "named_parameters was specified, but one or more model parameters were not named. "
+            f"Name them too, or pass None. Their shapes: {unnamed}."
+        )
+    return {p: names[p] for p in sorted(parameters, key=lambda p: _natural_order(names[p]))}
+
+
+def _natural_order(name: str) -> tuple[str, str]:
+    """Puts layer 10 after layer 9, so that a bucket's gradients come at about the same time."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), name), name
+
+
+def plan_buckets(parameters: Sequence[Tensor], groups: Any = None) -> list[Sequence[Tensor]]:
+    """Frozen parameters go apart, where they do not hold up a bucket that could start."""
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    if isinstance(groups, int):
+        chosen = split_list(trainable, groups)
+    else:
+        group_of = {parameter: n for n, group in enumerate(groups or ()) for parameter in group}
+        members: dict[int, list[Tensor]] = {}
+        for parameter in filter(group_of.__contains__, trainable):
+            members.setdefault(group_of[parameter], []).append(parameter)
+        chosen = [*members.values(), *_by_size(p for p in trainable if p not in group_of)]
+    frozen = _by_size(parameter for parameter in parameters if not parameter.requires_grad)
+    return [bucket for bucket in (*chosen, *frozen) if bucket]
+
+
+def _by_size(parameters: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    filled = 0
+    for parameter in parameters:
+        bucket.append(parameter)
+        filled += parameter.numel() * parameter.element_size()
+        if filled >= BUCKET_BYTES:
+            yield bucket
+            bucket, filled = [], 0
+    yield bucket

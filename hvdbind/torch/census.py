@@ -1,0 +1,45 @@
+"""The small allreduce by which ranks agree on how to finish a round of gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hvdbind.common.collectives import Call, run
+from hvdbind.common.process_sets import ProcessSet
+from hvdbind.contract.ops import ALLREDUCE, Sum
+from hvdbind.torch.adapter import TORCH
+
+
+class Census(NamedTuple):
+    """Counts of ranks. One that has joined adds to none of them."""
+
+    present: int
+    discarding: int
+    edited: int
+    launched: list[int]  # for each bucket
+    dense: list[int]  # for each parameter
+    sparse_dims: list[int]  # for each parameter, not a count: 0 unless some rank has it sparse
+
+
+def take_census(
+    name: str,
+    process_set: ProcessSet,
+    discarding: bool,
+    edited: bool,
+    launched: Sequence[bool],
+    grads: Sequence[Tensor | None],
+) -> Census:
+    dense = [grad is not None and not grad.is_sparse for grad in grads]
+    dims = [grad.sparse_dim() if grad is not None and grad.is_sparse else 0 for grad in grads]
+    own = [1, discarding, edited, *launched, *dense, *dims, *map(bool, dims)]
+    ballot = torch.tensor(own, dtype=torch.int32, device="cpu")
+    run(TORCH, Call(ALLREDUCE, name, process_set, Sum), [ballot], in_place=True)
+    present, discarders, editors, *rest = ballot.tolist()
+    buckets, n = len(launched), len(grads)
+    dense_counts, dim_sums, sparse_counts = (rest[buckets + i * n :][:n] for i in range(3))
+    sparse_dims = [count and total // count for total, count in zip(dim_sums, sparse_counts)]
+    return Census(present, discarders, editors, rest[:buckets], dense_counts, sparse_dims)

@@ -1,0 +1,65 @@
+"""Reducing sparse tensors, by gathering their entries."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+import torch
+from torch import Tensor
+
+from hvdbind.common.collectives import Call, start
+from hvdbind.common.process_sets import ProcessSet, global_process_set, own_members
+from hvdbind.contract.ops import ALLGATHER, ALLREDUCE, OP_NAMES, Average, Sum
+from hvdbind.torch.adapter import TORCH
+
+SPARSE_OPS = (Average, Sum)
+
+Pending = Callable[[], Tensor]
+
+
+def sparse_allreduce_async(
+    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
+) -> Pending:
+    """Starts to reduce a sparse COO tensor. Call what it returns to get the result."""
+    if not (isinstance(tensor, Tensor) and tensor.is_sparse):
+        raise ValueError("sparse_allreduce_async takes a sparse COO tensor. Use allreduce_async.")
+    if op not in SPARSE_OPS:
+        raise ValueError(f"Sparse tensors take Average or Sum, not {OP_NAMES.get(op, op)}.")
+    entries = tensor.detach()
+    # No rows, but this makes a difference in size an error like any other mismatch.
+    size_check = entries._values().new_empty(0, *tensor.shape)
+    parts = [entries._indices().t(), entries._values(), size_check]
+    handle = start(TORCH, Call(ALLGATHER, name, process_set), parts)
+    divisor = len(own_members(process_set).ranks)
+
+    def result() -> Tensor:
+        indices, values, _ = handle.wait()
+        if op == Average:
+            values = (values / divisor).to(values.dtype)
+        return _assemble(indices.t(), values, tensor.shape)
+
+    return result
+
+
+def reduce_densely(tensor: Tensor, name: str, op: int, process_set: ProcessSet) -> Pending:
+    """The same result by allreduce alone, which is all that works while a rank has joined."""
+    shape = tensor.shape
+    touched = torch.zeros(shape[: tensor.sparse_dim()], dtype=torch.int32, device=tensor.device)
+    touched[tuple(tensor._indices())] = 1
+    marks = start(TORCH, Call(ALLREDUCE, f"{name}.touched", process_set, Sum), [touched])
+    values = start(TORCH, Call(ALLREDUCE, f"{name}.values", process_set, op), [tensor.to_dense()])
+
+    def result() -> Tensor:
+        indices = marks.wait()[0].nonzero().t()
+        return _assemble(indices, values.wait()[0][tuple(indices)], shape)
+
+    return result
+
+
+def sparse_zeros(like: Tensor, sparse_dims: int) -> Tensor:
+    indices = torch.empty(sparse_dims, 0, dtype=torch.int64, device=like.device)
+    return _assemble(indices, like.detach().new_empty(0, *like.shape[sparse_dims:]), like.shape)
+
+
+def _assemble(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
