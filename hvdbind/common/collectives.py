@@ -97,10 +97,6 @@ def _request(
     )  # fmt: skip
 
 
-def barrier(framework: Framework, process_set: ProcessSet) -> None:
-    run(framework, Call(BARRIER, None, process_set), ())
-
-
 def join(device: int = -1) -> int:
     """Blocks until every rank has joined, and returns the last one to do so.
 

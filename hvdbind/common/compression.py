@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
 from hvdbind.contract.framework import Tensor
+
+T = TypeVar("T")
 
 
 class Compressor:
@@ -49,8 +51,8 @@ def casting_compressor(
 
 
 def compressed(
-    compression: Any, collective: Callable[[Any], list[Tensor]], tensors: Sequence[Tensor]
-) -> list[Tensor]:
+    compression: Any, collective: Callable[[Any], list[T]], tensors: Sequence[T]
+) -> list[T]:
     """Runs `collective` on the compressed tensors, and decompresses its results."""
     if compression is NoneCompressor or not isinstance(tensors, (list, tuple)):
         return collective(tensors)  # which is also the one to object to a bad argument

@@ -10,7 +10,7 @@ from pathlib import Path
 from hvdbind import engines
 from hvdbind.contract import settings
 
-OLDEST_VERSIONS = {"torch": (2, 1)}
+OLDEST_VERSIONS = {"torch": (2, 1), "numpy": (1, 21)}
 
 imported_frameworks: set[str] = set()
 

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hvdbind.contract.ledger import EXITED, Ledger
 from hvdbind.runner import guardian
@@ -95,9 +95,8 @@ class _Ranks:
         self._processes.append(process)
         self.relay.add(rank, process.stdout, process.stderr)
 
-    def _spawn(self, command: Sequence[str], **options: object) -> subprocess.Popen[bytes]:
-        process: subprocess.Popen[bytes]
-        process = subprocess.Popen(command, bufsize=0, start_new_session=True, **options)  # type: ignore[call-overload]
+    def _spawn(self, command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+        process = subprocess.Popen(command, bufsize=0, start_new_session=True, **options)
         self._cleanup.enter_context(process)
         self._cleanup.callback(_signal_group, process, signal.SIGKILL)
         return process

@@ -17,7 +17,7 @@ def differentiable(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     if torch.is_grad_enabled() and isinstance(tensors, (list, tuple)):
         for tensor in tensors:
             if getattr(tensor, "requires_grad", False):
-                return list(_Collective.apply(call, *tensors))
+                return list(_Collective.apply(call, *tensors))  # type: ignore[no-untyped-call]
     return collectives.run(TORCH, call, tensors)
 
 

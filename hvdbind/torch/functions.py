@@ -7,29 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from hvdbind.common import objects
 from hvdbind.common.collectives import Call, start, wait_for_all
 from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.contract.ops import BROADCAST
 from hvdbind.torch.adapter import TORCH
+from hvdbind.torch.mpi_ops import allgather_object as allgather_object
+from hvdbind.torch.mpi_ops import broadcast_object as broadcast_object
 from hvdbind.torch.optimizer_state import broadcast_optimizer_state as broadcast_optimizer_state
-
-
-def broadcast_object(
-    obj: Any,
-    root_rank: int = 0,
-    name: str | None = None,
-    process_set: ProcessSet = global_process_set,
-) -> Any:
-    """Returns the root's object, which must be picklable, on every rank."""
-    return objects.broadcast_object(TORCH, obj, root_rank, name, process_set)
-
-
-def allgather_object(
-    obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
-) -> list[Any]:
-    """Returns every rank's object, in order of rank."""
-    return objects.allgather_object(TORCH, obj, name, process_set)
 
 
 def broadcast_parameters(

@@ -71,7 +71,7 @@ def _choose_steps(
 
 
 def _become_distributed(optimizer: Any) -> None:
-    optimizer.__class__ = _horovod_subclass(type(optimizer))
+    optimizer.__class__ = _horovod_subclass(optimizer.__class__)
     # A scheduler leaves its own `step` on the instance, which would bypass the subclass's.
     if patched := vars(optimizer).get("step"):
         through = functools.partial(optimizer._step_through, patched)
@@ -127,7 +127,7 @@ def _horovod_subclass(base: Any) -> type:
 
         @_step_supports_amp_scaling.setter
         def _step_supports_amp_scaling(self, supported: bool) -> None:
-            vars(self)["_step_supports_amp_scaling"] = supported
+            self.__dict__["_step_supports_amp_scaling"] = supported
 
     Distributed.__name__ = base.__name__
     return Distributed

@@ -11,6 +11,8 @@ from types import ModuleType
 
 def load(framework: str) -> ModuleType:
     """Returns `horovod.<framework>` with a working extension, or raises ImportError."""
+    if framework == "numpy":
+        raise ImportError("Horovod has no binding for NumPy. The native engine does: use hvdrun.")
     if importlib.util.find_spec("horovod") is None:
         raise ImportError(f"Horovod is not installed. To get it: {_build_command(framework)}")
     try:

@@ -6,8 +6,6 @@ same order, so all reach the same verdicts in the same order, and nobody has to 
 
 from __future__ import annotations
 
-from typing import cast
-
 from hvdbind.contract.errors import name_ranks
 from hvdbind.contract.ops import ALLREDUCE, BARRIER
 from hvdbind.engines.native.messages import JOIN, Arrival, Departure, Event, Key, ranks_in, title
@@ -46,7 +44,7 @@ class Matcher:
             if len(event) == 2:
                 verdicts += self._depart(event)
             else:
-                self._arrive(sender, cast(Arrival, event), verdicts)
+                self._arrive(sender, event, verdicts)
         return verdicts
 
     def missing(self, match: Match) -> int:

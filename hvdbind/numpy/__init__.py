@@ -1,0 +1,77 @@
+"""Horovod's collectives on NumPy arrays, with no framework installed."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from hvdbind import common
+from hvdbind.common.extension import require
+
+require("numpy")
+
+from hvdbind.common import *
+from hvdbind.common.api import Collectives
+from hvdbind.common.collectives import join, poll, synchronize
+from hvdbind.numpy.adapter import NUMPY
+from hvdbind.numpy.compression import Compression
+
+_ops = Collectives[NDArray[Any]](NUMPY)
+
+allreduce = _ops.allreduce
+allreduce_ = _ops.allreduce_
+allreduce_async = _ops.allreduce_async
+allreduce_async_ = _ops.allreduce_async_
+grouped_allreduce = _ops.grouped_allreduce
+grouped_allreduce_ = _ops.grouped_allreduce_
+grouped_allreduce_async = _ops.grouped_allreduce_async
+grouped_allreduce_async_ = _ops.grouped_allreduce_async_
+allgather = _ops.allgather
+allgather_async = _ops.allgather_async
+grouped_allgather = _ops.grouped_allgather
+grouped_allgather_async = _ops.grouped_allgather_async
+broadcast = _ops.broadcast
+broadcast_ = _ops.broadcast_
+broadcast_async = _ops.broadcast_async
+broadcast_async_ = _ops.broadcast_async_
+alltoall = _ops.alltoall
+alltoall_async = _ops.alltoall_async
+reducescatter = _ops.reducescatter
+reducescatter_async = _ops.reducescatter_async
+grouped_reducescatter = _ops.grouped_reducescatter
+grouped_reducescatter_async = _ops.grouped_reducescatter_async
+barrier = _ops.barrier
+broadcast_object = _ops.broadcast_object
+allgather_object = _ops.allgather_object
+
+__all__ = [
+    "Compression",
+    "allgather",
+    "allgather_async",
+    "allgather_object",
+    "allreduce",
+    "allreduce_",
+    "allreduce_async",
+    "allreduce_async_",
+    "alltoall",
+    "alltoall_async",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_async",
+    "broadcast_async_",
+    "broadcast_object",
+    "grouped_allgather",
+    "grouped_allgather_async",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
+    "join",
+    "poll",
+    "reducescatter",
+    "reducescatter_async",
+    "synchronize",
+]
+__all__ += common.__all__

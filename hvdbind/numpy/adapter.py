@@ -1,0 +1,63 @@
+"""NumPy arrays as the engines need them."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hvdbind.contract.framework import Shape, Spec
+
+Array = NDArray[Any]
+
+
+@cache
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name
+
+
+class NumPy:
+    name = "numpy"
+
+    def describe(self, tensor: Array, in_place: bool) -> Spec:
+        if not isinstance(tensor, (np.ndarray, np.generic)):
+            raise TypeError(
+                f"Expected a NumPy array, not {type(tensor).__name__}. "
+                "Convert it with np.asarray, or use the collectives for objects."
+            )
+        if type(tensor) is not np.ndarray and hasattr(tensor, "mask"):
+            raise TypeError("A collective would lose a masked array's mask. Pass filled() instead.")
+        if in_place and not (isinstance(tensor, np.ndarray) and tensor.flags.writeable):
+            raise ValueError("Cannot write in place into a read-only array or a scalar. copy() it.")
+        return _dtype_name(tensor.dtype), tensor.shape, "cpu"
+
+    def stage(self, tensor: Array) -> Array:
+        flags, dtype = tensor.flags, tensor.dtype
+        if type(tensor) is np.ndarray and flags.c_contiguous and flags.aligned and dtype.isnative:
+            return tensor
+        return np.require(tensor, dtype.newbyteorder("="), ["C", "A", "E"])
+
+    def allocate(self, like: Array, shape: Shape) -> Array:
+        return np.empty(shape, like.dtype)
+
+    def address(self, staged: Array) -> int:
+        return staged.ctypes.data
+
+    def deliver(self, staged: Array, original: Array, in_place: bool) -> Array:
+        if not in_place:
+            keeps_order = original.flags.f_contiguous and not original.flags.c_contiguous
+            return np.asfortranarray(staged) if keeps_order else staged
+        if staged is not original:
+            original[...] = staged
+        return original
+
+    def from_numpy(self, array: Array) -> Array:
+        return array
+
+    def to_numpy(self, tensor: Array) -> Array:
+        return tensor
+
+
+NUMPY = NumPy()

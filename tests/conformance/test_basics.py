@@ -1,0 +1,56 @@
+"""Questions about the job, and arguments that make no sense."""
+
+import numpy as np
+import pytest
+
+
+def test_place_in_the_job(hvd):
+    hvd.init()  # a second call does nothing
+    assert hvd.is_initialized() and hvd.is_homogeneous()
+    assert hvd.allgather_object(hvd.rank()) == list(range(hvd.size()))
+    assert (hvd.local_rank(), hvd.local_size()) == (hvd.rank(), hvd.size())
+    assert (hvd.cross_rank(), hvd.cross_size()) == (0, 1)
+    assert hvd.global_process_set.ranks == list(range(hvd.size()))
+
+
+def test_queries_tell_the_truth(hvd, fw):
+    queries = [name for name in dir(hvd) if name.endswith(("_built", "_enabled"))]
+    answers = {query: bool(getattr(hvd, query)()) for query in queries}
+    assert len(queries) == 9
+    if hvd.engine_name() == "horovod":
+        horovod = pytest.importorskip(f"horovod.{fw.name}")
+        assert answers == {query: bool(getattr(horovod, query)()) for query in queries}
+    else:
+        assert not answers["mpi_enabled"] and not answers["gloo_enabled"]
+        with pytest.raises(ValueError, match="MPI is not enabled"):
+            hvd.mpi_threads_supported()
+
+
+def test_bad_arguments_name_their_cause(hvd, fw):
+    size, tensor = hvd.size(), fw.tensor(np.ones(hvd.size()))
+    cases = [
+        (TypeError, "not object", lambda: hvd.allreduce(object())),
+        (TypeError, "list of tensors", lambda: hvd.grouped_allreduce_async(tensor)),
+        (ValueError, "at least one", lambda: hvd.grouped_allreduce_async([])),
+        (TypeError, "name must be a string", lambda: hvd.allreduce_async(tensor, name=3)),
+        (ValueError, "hvd.Average", lambda: hvd.allreduce(tensor, op=17)),
+        (ValueError, "finite", lambda: hvd.allreduce(tensor, prescale_factor=np.nan)),
+        (
+            ValueError,
+            "undefined for int32",
+            lambda: hvd.allreduce(fw.tensor([1], "int32"), op=hvd.Adasum),
+        ),
+        (ValueError, f"Invalid root rank {size}", lambda: hvd.broadcast(tensor, size)),
+        (ValueError, "Invalid root rank -1", lambda: hvd.broadcast(tensor, -1)),
+        (TypeError, "root_rank must be an integer", lambda: hvd.broadcast(tensor, "0")),
+        (ValueError, "splits needs", lambda: hvd.alltoall(tensor, splits=[1] * (size + 1))),
+        (ValueError, "splits needs", lambda: hvd.alltoall(tensor, splits=[2] * size)),
+        (ValueError, "splits needs", lambda: hvd.alltoall(tensor, splits=[-1] * size)),
+        (ValueError, "integers", lambda: hvd.alltoall(tensor, splits=[0.5] * size)),
+        (ValueError, "scalar", lambda: hvd.reducescatter(fw.tensor(1.0))),
+        (ValueError, "Handle", lambda: hvd.poll(-5)),
+    ]
+    for error, message, call in cases:
+        with pytest.raises(error, match=message):
+            call()
+    fw.check(hvd.allreduce(tensor, op=hvd.Sum), [size] * size)

@@ -1,0 +1,97 @@
+"""Runs tests on the ranks of real jobs.
+
+A test that takes `hvd` runs on every rank of a job that many tests share. It may also take `fw`,
+which makes and reads that framework's tensors. The folder decides the framework: `with_torch` is
+for torch, and `conformance` for each one given by --framework.
+"""
+
+import importlib.util
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness.jobs import Plan, SharedJob  # noqa: E402
+from harness.programs import Programs  # noqa: E402
+
+FRAMEWORKS = ["numpy", "torch"]
+SIZES = {"shm": "1,2,3,4", "horovod": "2,3"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--engine", default="shm", choices=list(SIZES))
+    parser.addoption("--framework", help="comma-separated; by default, all that are installed")
+    parser.addoption("--ranks", help="comma-separated sizes of the shared jobs")
+
+
+def frameworks(config):
+    if listed := config.getoption("--framework"):
+        return listed.split(",")
+    return [name for name in FRAMEWORKS if importlib.util.find_spec(name)]
+
+
+def pytest_ignore_collect(collection_path, config):
+    name = collection_path.name
+    if name.startswith("with_") and name.removeprefix("with_") not in frameworks(config):
+        return True
+    return None
+
+
+def pytest_generate_tests(metafunc):
+    if "hvd" not in metafunc.fixturenames:
+        return
+    config, test = metafunc.config, metafunc.definition
+    engine, folder = config.getoption("--engine"), test.path.parent.name
+    names = [folder.removeprefix("with_")] if folder.startswith("with_") else frameworks(config)
+    sizes = map(int, (config.getoption("--ranks") or SIZES[engine]).split(","))
+    plans = [Plan(name, engine, size) for size in sizes for name in names]
+    metafunc.parametrize("hvd", plans, indirect=True, ids=str)
+
+
+def plan_of(item):
+    return getattr(item, "callspec", None) and item.callspec.params.get("hvd")
+
+
+def applies(item):
+    engine, plan = item.config.getoption("--engine"), plan_of(item)
+    if item.get_closest_marker("horovod" if engine == "shm" else "native"):
+        return False
+    return not plan or all(plan.size >= mark.args[0] for mark in item.iter_markers("min_ranks"))
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = sorted(filter(applies, items), key=lambda item: plan_of(item) or ())
+
+
+@pytest.fixture(scope="session")
+def shared_job(tmp_path_factory):
+    job = SharedJob(tmp_path_factory)
+    yield job
+    job.end()
+
+
+@pytest.fixture
+def hvd(request, shared_job):
+    return shared_job.following(request.param)
+
+
+@pytest.fixture
+def fw():
+    """Filled in on the ranks."""
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    if not plan_of(pyfuncitem):
+        return None
+    params = {key: value for key, value in pyfuncitem.callspec.params.items() if key != "hvd"}
+    pyfuncitem.funcargs["hvd"].run(pyfuncitem.path, pyfuncitem.originalname, params)
+    return True
+
+
+@pytest.fixture
+def programs(request, shared_job, tmp_path):
+    """Starts programs of the test's own."""
+    shared_job.end()  # MPI's ranks spin while they wait, and would slow the test down
+    with Programs(tmp_path, request.config.getoption("--engine")) as started:
+        yield started

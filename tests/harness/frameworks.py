@@ -1,0 +1,62 @@
+"""How the conformance suite makes and reads each framework's tensors."""
+
+import numpy as np
+
+from hvdbind.common import HorovodInternalError
+
+FLOATS = ["float16", "bfloat16", "float32", "float64"]
+INTEGERS = ["int8", "uint8", "int16", "int32", "int64"]
+UNSIGNED = ["uint16", "uint32", "uint64"]
+OTHERS = ["bool", "complex64", "complex128"]
+
+
+class NumpyKit:
+    name = "numpy"
+    dtypes = tuple(d for d in FLOATS + INTEGERS + UNSIGNED + OTHERS if d != "bfloat16")
+    failure = HorovodInternalError  # what a collective that fails raises
+    duplicate = ValueError
+
+    def tensor(self, values, dtype=None):
+        return np.array(values, dtype)
+
+    def variable(self, values, dtype=None):
+        """A tensor that an op may write into."""
+        return self.tensor(values, dtype)
+
+    def numpy(self, tensor):
+        return tensor
+
+    def dtype(self, tensor):
+        return tensor.dtype.name
+
+    def check(self, tensor, expected, rtol=0):
+        actual, expected = self.numpy(tensor), np.asarray(expected)
+        assert actual.shape == expected.shape, f"{actual.shape} is not {expected.shape}"
+        if rtol:
+            np.testing.assert_allclose(actual, expected, rtol=rtol, atol=rtol)
+        else:
+            np.testing.assert_array_equal(actual, expected)
+
+
+class TorchKit(NumpyKit):
+    name = "torch"
+    dtypes = (*FLOATS, *INTEGERS, *OTHERS)
+
+    def __init__(self):
+        import torch
+
+        self.torch = torch
+
+    def tensor(self, values, dtype=None):
+        if dtype == "bfloat16":
+            return self.tensor(values, "float32").bfloat16()
+        return self.torch.from_numpy(np.array(values, dtype))
+
+    def numpy(self, tensor):
+        return (tensor.float() if self.dtype(tensor) == "bfloat16" else tensor).detach().numpy()
+
+    def dtype(self, tensor):
+        return str(tensor.dtype).removeprefix("torch.")
+
+
+KITS = {kit.name: kit for kit in (NumpyKit, TorchKit)}

@@ -1,0 +1,94 @@
+"""One job at a time, whose ranks run the tests that they are sent."""
+
+import socket
+import subprocess
+import sys
+import time
+from multiprocessing.connection import Connection, wait
+from typing import NamedTuple
+
+import pytest
+
+from harness.programs import TIME_LIMIT, environment, kill_tree, launcher
+
+STRAGGLER_SECONDS = 2  # after a failure, for the other ranks to say how they fared
+
+
+class Plan(NamedTuple):
+    framework: str
+    engine: str
+    size: int
+
+    def __str__(self):
+        return f"{self.framework}-{self.engine}-{self.size}"
+
+
+class SharedJob:
+    def __init__(self, folders):
+        self._folders = folders
+        self._plan = None
+        self._ranks = []
+
+    def following(self, plan):
+        if plan != self._plan:
+            self.end()
+            self._start(plan)
+        return self
+
+    def _start(self, plan):
+        folder = self._folders.mktemp("job")  # private, so only this user's pickles arrive
+        self._log = folder / "log"
+        with socket.socket(socket.AF_UNIX) as door, self._log.open("w") as log:
+            door.bind(str(folder / "door"))
+            door.listen()
+            door.settimeout(0.2)
+            command = [sys.executable, "-m", "harness.rank", *map(str, plan)]
+            self._process = subprocess.Popen(
+                [*launcher(plan.engine, plan.size), *command],
+                cwd=folder,
+                env=environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+            self._plan, deadline = plan, time.monotonic() + TIME_LIMIT
+            while len(self._ranks) < plan.size:
+                try:
+                    self._ranks.append(Connection(door.accept()[0].detach()))
+                except socket.timeout:
+                    if self._process.poll() is not None or time.monotonic() > deadline:
+                        self._fail(["The job did not start."])
+
+    def run(self, path, function, params):
+        for rank in self._ranks:
+            rank.send((str(path), function, params))
+        busy, problems, deadline = list(self._ranks), [], time.monotonic() + TIME_LIMIT
+        while busy and (ready := wait(busy, deadline - time.monotonic())):
+            for rank in ready:
+                busy.remove(rank)
+                try:
+                    problem = rank.recv()
+                except (EOFError, ConnectionError):
+                    problem = "A rank died."
+                if problem:
+                    problems.append(problem)
+                    deadline = min(deadline, time.monotonic() + STRAGGLER_SECONDS)
+        if busy or problems:
+            self._fail([*problems, f"Ranks that did not finish: {len(busy)}."])
+
+    def _fail(self, problems):
+        """The ranks may be out of step now, so the next test gets a new job."""
+        kill_tree(self._process)
+        self._plan, self._ranks = None, []
+        pytest.fail("\n".join([*problems, self._log.read_text()[-3000:]]), pytrace=False)
+
+    def end(self):
+        if self._plan is None:
+            return
+        for rank in self._ranks:
+            rank.close()
+        self._plan, self._ranks = None, []
+        try:
+            assert self._process.wait(TIME_LIMIT) == 0, self._log.read_text()[-3000:]
+        finally:
+            kill_tree(self._process)

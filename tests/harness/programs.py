@@ -1,0 +1,106 @@
+"""Starting processes from a test, with a time limit and nothing left behind."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import textwrap
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+TESTS = Path(__file__).parent.parent
+ROOT = TESTS.parent
+SCRIPTS = sysconfig.get_path("scripts")
+HVDRUN = [sys.executable, "-m", "hvdbind.runner"]
+TIME_LIMIT = 120
+
+
+def environment(**extra):
+    ours = ("HOROVOD_", "HVDBIND_", "OMP_NUM_THREADS", "TF_NUM_")
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(ours)}
+    return {
+        **inherited,
+        "PATH": os.pathsep.join([SCRIPTS, os.environ["PATH"]]),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])),
+        "TF_CPP_MIN_LOG_LEVEL": "2",
+        **dict.fromkeys(["GLOO_SOCKET_IFNAME", "HYDRA_IFACE", "UCX_NET_DEVICES"], "lo"),
+        **extra,
+    }
+
+
+def launcher(engine, size):
+    if engine != "horovod":
+        return [*HVDRUN, "-np", str(size)]
+    assert importlib.util.find_spec("horovod"), "--engine horovod needs Horovod"
+    threads = ["env", "OMP_NUM_THREADS=1"]
+    if mpiexec := shutil.which("mpiexec", path=SCRIPTS):
+        return [*threads, mpiexec, "-l", "-n", str(size)]
+    return [*threads, "horovodrun", "--gloo", "--network-interface", "lo", "-np", str(size)]
+
+
+def kill_tree(process):
+    if process.poll() is None:
+        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+
+
+class Programs:
+    def __init__(self, folder, engine):
+        self.folder = folder
+        self.engine = engine
+        self._started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for process in self._started:
+            kill_tree(process)
+
+    def script(self, source, name="program.py"):
+        path = self.folder / name
+        path.write_text(textwrap.dedent(source))
+        return [sys.executable, str(path)]
+
+    def start(self, command, **variables):
+        pipes = dict.fromkeys(["stdout", "stderr", "stdin"], subprocess.PIPE)
+        process = subprocess.Popen(command, cwd=self.folder, env=environment(**variables), **pipes)
+        self._started.append(process)
+        return process
+
+    def finish(self, process, status=0, stdin=b""):
+        """Checks the exit status, where None stands for any failure."""
+        stdout, stderr = (text.decode() for text in process.communicate(stdin, TIME_LIMIT))
+        as_expected = process.returncode != 0 if status is None else process.returncode == status
+        assert as_expected, f"exit status {process.returncode}\n{stdout}\n{stderr}"
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+    def run(self, command, status=0, **variables):
+        return self.finish(self.start(command, **variables), status)
+
+    def python(self, source, status=0, **variables):
+        return self.run(self.script(source), status, **variables)
+
+    def job(self, size, source, status=0, **variables):
+        return self.run([*launcher(self.engine, size), *self.script(source)], status, **variables)

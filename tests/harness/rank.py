@@ -1,0 +1,36 @@
+"""The program of a shared job's ranks."""
+
+import functools
+import importlib
+import inspect
+import runpy
+import sys
+import traceback
+from multiprocessing.connection import Client
+
+from harness.frameworks import KITS
+
+
+def serve(framework, engine, size):
+    hvd = importlib.import_module(f"hvdbind.{framework}")
+    hvd.init(process_sets="dynamic")
+    assert (hvd.engine_name(), hvd.size()) == (engine, int(size))
+    fixtures = {"hvd": hvd, "fw": KITS[framework]()}
+    load, rank = functools.cache(runpy.run_path), hvd.rank()
+    with Client("door") as tests:
+        while True:
+            try:
+                path, name, params = tests.recv()
+            except EOFError:
+                return
+            try:
+                test = load(path)[name]
+                wanted = inspect.signature(test).parameters
+                test(**{key: fixtures[key] for key in wanted if key in fixtures}, **params)
+                tests.send(None)
+            except BaseException:  # pytest's own failures are not Exceptions
+                tests.send(f"On rank {rank}:\n{traceback.format_exc()}")
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])
