@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from hvdbind.common.collectives import Call, start, wait_for_all
 from hvdbind.common.process_sets import ProcessSet, global_process_set
@@ -22,7 +23,7 @@ def broadcast_parameters(
     process_set: ProcessSet = global_process_set,
 ) -> None:
     """Overwrites a `state_dict()`, (name, tensor) pairs or bare tensors with the root's."""
-    if isinstance(params, (Tensor, str)) or not isinstance(params, Iterable):
+    if isinstance(params, (Tensor, Module, str)) or not isinstance(params, Iterable):
         raise ValueError(f"params must be a state_dict() or a list, not {type(params).__name__}.")
     entries = params.items() if isinstance(params, Mapping) else params
     pairs = (entry if isinstance(entry, tuple) else (None, entry) for entry in entries)

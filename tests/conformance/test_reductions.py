@@ -118,8 +118,9 @@ def test_compression_rounds_floats_and_keeps_the_dtype(hvd, fw):
     fw.check(result, [100_000 * hvd.size() + total(hvd)])
 
 
-@pytest.mark.native
 def test_adasum_follows_the_published_formula(hvd, fw):
+    if hvd.engine_name() == "horovod" and (hvd.size() == 3 or not hvd.mpi_enabled()):
+        pytest.skip("Horovod's Adasum needs MPI and a power of two")
     vectors = [np.random.default_rng(rank).normal(1, size=(40, 3)) for rank in range(hvd.size())]
     for dtype, tolerance in [("float64", 1e-12), ("float32", 1e-6), ("bfloat16", 3e-2)]:
         if dtype in fw.dtypes:

@@ -67,14 +67,16 @@ class SharedJob:
             for rank in ready:
                 busy.remove(rank)
                 try:
-                    problem = rank.recv()
+                    outcome, text = rank.recv()
                 except (EOFError, ConnectionError):
-                    problem = "A rank died."
-                if problem:
-                    problems.append(problem)
+                    outcome, text = "fail", "A rank died."
+                if outcome == "fail":
+                    problems.append(text)
                     deadline = min(deadline, time.monotonic() + STRAGGLER_SECONDS)
         if busy or problems:
             self._fail([*problems, f"Ranks that did not finish: {len(busy)}."])
+        if outcome == "skip":
+            pytest.skip(text)
 
     def _fail(self, problems):
         """The ranks may be out of step now, so the next test gets a new job."""

@@ -8,6 +8,8 @@ import sys
 import traceback
 from multiprocessing.connection import Client
 
+import pytest
+
 from harness.frameworks import KITS
 
 
@@ -27,9 +29,11 @@ def serve(framework, engine, size):
                 test = load(path)[name]
                 wanted = inspect.signature(test).parameters
                 test(**{key: fixtures[key] for key in wanted if key in fixtures}, **params)
-                tests.send(None)
+                tests.send(("pass", ""))
+            except pytest.skip.Exception as skip:
+                tests.send(("skip", str(skip)))
             except BaseException:  # pytest's own failures are not Exceptions
-                tests.send(f"On rank {rank}:\n{traceback.format_exc()}")
+                tests.send(("fail", f"On rank {rank}:\n{traceback.format_exc()}"))
 
 
 if __name__ == "__main__":

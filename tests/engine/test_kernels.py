@@ -1,0 +1,65 @@
+"""The C kernels, on values that a job's tests would not reach."""
+
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from hvdbind import _native
+from hvdbind.contract.ops import Average, Max, Min, Sum
+
+
+def reduce(arrays, op, dtype=None, divisor=1):
+    result = np.empty_like(arrays[0])
+    how = dtype or result.dtype.name, op, 1.0, 1.0, divisor
+    _native.reduce(result.ctypes.data, [array.tobytes() for array in arrays], how)
+    return result
+
+
+def every_half():
+    bits = np.arange(1 << 16, dtype=np.uint16)
+    return [bits, *(np.random.default_rng(seed).permutation(bits) for seed in range(2))]
+
+
+@np.errstate(all="ignore")
+def test_float16_is_summed_in_float32_and_rounded_once():
+    a, b, c = inputs = [bits.view(np.float16) for bits in every_half()]
+    np.testing.assert_array_equal(reduce(inputs, Sum), (a.astype("f4") + b + c).astype("f2"))
+
+
+@np.errstate(all="ignore")
+def test_bfloat16_is_summed_in_float32_and_rounded_to_nearest_even():
+    def widen(bits):
+        return (bits.astype(np.uint32) << 16).view(np.float32)
+
+    a, b, c = map(widen, every_half())
+    exact = (a + b + c).astype(np.float64)
+    spacing = 2.0 ** np.maximum(np.frexp(exact)[1] - 8, -133)
+    expected = (np.round(exact / spacing) * spacing).astype(np.float32)
+    np.testing.assert_array_equal(widen(reduce(every_half(), Sum, "bfloat16")), expected)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"])
+def test_integer_averages_are_exact_over_the_whole_range(dtype):
+    limits = np.iinfo(dtype)
+    inputs = np.random.default_rng(0).integers(limits.min, limits.max, (3, 300), dtype, True)
+    inputs[:, :2] = limits.min, limits.max
+    expected = [int(Fraction(sum(column), 3)) for column in inputs.T.tolist()]
+    assert reduce(list(inputs), Average, divisor=3).tolist() == expected
+
+
+@pytest.mark.parametrize("op", [Min, Max])
+def test_nan_wins_from_either_side(op):
+    assert np.isnan(reduce([np.array([np.nan, 1]), np.array([1, np.nan])], op)).all()
+
+
+def test_a_fingerprint_changes_with_any_bit_and_with_every_sign():
+    def fingerprint(array):
+        return _native.fingerprint(array.ctypes.data, array.nbytes)
+
+    data = np.random.default_rng(0).integers(0, 256, 301, np.uint8)
+    flips = np.packbits(np.eye(8 * data.size, dtype=bool), axis=1)
+    assert len({fingerprint(data), *(fingerprint(data ^ flip) for flip in flips)}) == len(flips) + 1
+    for length in [64, 1024, 4096]:
+        ones = np.ones(length, np.float32)
+        assert len({fingerprint(ones * factor) for factor in (1, -1, 2, 0.5, 0, 2**-16)}) == 6
