@@ -69,15 +69,15 @@ bool arena_is_gone(const struct arena *arena, int rank) {
     return rank != arena->rank && !fcntl(arena->fd, F_GETLK, &lock) && lock.l_type == F_UNLCK;
 }
 
+/* Yielding is only for a crowded host. Elsewhere it would hand the core to this rank's own
+ * backward pass for a whole time slice, while the peer waits in the middle of a transfer. */
 static bool spin_until(const struct arena *arena, condition *holds, const void *context) {
-    for (double end = now() + SPIN_SECONDS; now() < end;) {
-        for (int i = arena->crowded ? 0 : 64; i > 0; i--) {
+    for (double start = now(), spent = 0; spent < SPIN_SECONDS; spent = now() - start) {
+        if (arena->crowded) sched_yield();
+        for (int i = arena->crowded ? 1 : 16; i > 0; i--) {
             if (holds(context)) return true;
             cpu_relax();
         }
-        /* Even with cores to spare, the scheduler may have put the peer on ours. */
-        sched_yield();
-        if (holds(context)) return true;
     }
     return false;
 }

@@ -77,7 +77,7 @@ def _request(
         raise TypeError(f"A grouped {kind} takes a list of tensors, not {type(tensors).__name__}.")
     if not tensors and kind != BARRIER:
         raise ValueError(f"A grouped {kind} needs at least one tensor.")
-    specs = tuple([framework.describe(tensor, in_place) for tensor in tensors])
+    specs = tuple(map(framework.describe, tensors, itertools.repeat(in_place)))
     validation.check_dtypes(specs)
     op, prescale, postscale, root = Sum, 1.0, 1.0, 0
     splits: tuple[int, ...] = ()

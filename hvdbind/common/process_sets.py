@@ -28,11 +28,16 @@ def parse_ranks(ranks_or_comm: Any, argument: str) -> Any:
 class ProcessSet:
     """Some of the job's ranks. Usable once passed to `init` or `add_process_set`."""
 
+    process_set_id: int | None = None
+    ranks: list[int] | None = None
+    mpi_comm: Any = None
+
     def __init__(self, ranks_or_comm: Sequence[int] | Any) -> None:
         parsed = parse_ranks(ranks_or_comm, "ProcessSet")
-        self.process_set_id: int | None = None
-        self.ranks: list[int] | None = sorted(parsed) if isinstance(parsed, tuple) else None
-        self.mpi_comm: Any = None if isinstance(parsed, tuple) else parsed
+        if isinstance(parsed, tuple):
+            self.ranks = sorted(parsed)
+        else:
+            self.mpi_comm = parsed
 
     def size(self) -> int | None:
         return None if self.process_set_id is None else len(members_of(self).ranks)
@@ -72,8 +77,8 @@ def members_of(process_set: ProcessSet) -> Members:
 
 def own_members(process_set: ProcessSet) -> Members:
     """The members of a set that this rank must belong to."""
-    members, rank = members_of(process_set), job.current().place.rank
-    if members.id and rank not in members.ranks:
+    members = members_of(process_set)
+    if members.id and (rank := job.current().place.rank) not in members.ranks:
         raise ValueError(
             f"Rank {rank} is not a member of the provided process set {list(members.ranks)}. "
             "Guard the call with `if process_set.included():`."

@@ -43,15 +43,15 @@ class Transport(Protocol):
     def position(self) -> int:
         """How far `read` has come."""
 
-    def wait(self, position: int, timeout: float, background: bool) -> None:
+    def wait(self, position: int, timeout: float, background: bool, /) -> None:
         """Sleeps until there is news past `position` or, in the background, a nudge."""
 
-    def doze(self, timeout: float) -> None:
+    def doze(self, timeout: float, /) -> None:
         """Sleeps until a nudge."""
 
     def nudge(self) -> None: ...
 
-    def is_gone(self, rank: int) -> bool: ...
+    def is_gone(self, rank: int, /) -> bool: ...
 
     def allreduce(self, turn: Turn, spans: list[Span], how: Reduction) -> None: ...
 

@@ -53,7 +53,7 @@ class Torch:
             return (
                 staged if original.is_contiguous() and original.is_cpu else _like(staged, original)
             )
-        if staged.data_ptr() != original.data_ptr():
+        if staged is not original and staged.data_ptr() != original.data_ptr():
             # The mode is per thread, and this may not be the thread that made the tensor.
             with torch.inference_mode(original.is_inference()):
                 original.detach().copy_(staged)

@@ -8,7 +8,7 @@ import pytest
 pytestmark = pytest.mark.horovod
 
 MODULES = {
-    "torch": ["torch", "torch.mpi_ops", "torch.functions", "torch.compression"],
+    "torch": ["torch", "torch.mpi_ops", "torch.functions", "torch.compression", "torch.optimizer"],
 }
 # Horovod's names that we lack, and why.
 MISSING = {
@@ -34,9 +34,11 @@ INTERNAL = {
 
 
 def public_names(module):
+    """What a package exports, or a module defines."""
+    own = "horovod" if hasattr(module, "__path__") else module.__name__
     for name, value in vars(module).items():
-        home = getattr(value, "__module__", "horovod")
-        imported = inspect.ismodule(value) or not str(home).startswith("horovod")
+        home = getattr(value, "__module__", own)
+        imported = inspect.ismodule(value) or not str(home).startswith(own)
         if not (name.startswith("_") or imported or name in INTERNAL or name in MISSING):
             yield name
 
@@ -66,8 +68,9 @@ def differences(name, theirs, ours):
             yield f"{name} has another base"
     elif callable(theirs):
         expected = parameters(theirs)
-        found = parameters(ours)[: len(expected)]  # we may take more
-        if found != expected:
+        found = parameters(ours)[: len(expected)]  # we may take more, and require less
+        optional = {name for name, default in expected if default != "_empty"}
+        if [(n, d if n in optional else "_empty") for n, d in found] != expected:
             yield f"{name} takes {found}, not {expected}"
         for member in vars(theirs) if inspect.isclass(theirs) else ():
             if not member.startswith("_") and not hasattr(ours, member):

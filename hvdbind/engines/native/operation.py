@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import repeat
 from math import prod
 from typing import Callable
 
@@ -55,7 +56,7 @@ class TensorOperation(Operation):
     def __init__(self, request: Request, drive: Callable[[Operation], None]) -> None:
         framework, kind, specs = request.framework, request.kind, request.specs
         self.request = request
-        self.sources = [framework.stage(tensor) for tensor in request.tensors]
+        self.sources = list(map(framework.stage, request.tensors))
         self.targets: list[Tensor] = []
         self.spans: list[Span] = []
         self.rows = request.splits
@@ -94,6 +95,5 @@ class TensorOperation(Operation):
         if not error:
             request = self.request
             deliver, in_place = request.framework.deliver, request.in_place
-            pairs = zip(self.targets, request.tensors)
-            self.results[:0] = [deliver(target, tensor, in_place) for target, tensor in pairs]
+            self.results[:0] = map(deliver, self.targets, request.tensors, repeat(in_place))
         Operation.finish(self, error)

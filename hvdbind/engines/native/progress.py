@@ -43,6 +43,7 @@ class Progress:
         self._in_flight: dict[Key, Operation] = {}
         self._outbox: deque[Operation | Event] = deque()
         self._waited_on: list[Operation] = []
+        self._sent: deque[list[Event]] = deque()  # posted, and yet to come back in their turn
         self._lock = threading.RLock()
         self._advancing = False
         self._obstacle: int | None = None
@@ -121,7 +122,9 @@ class Progress:
                 if self._outbox or self._obstacle is not None:
                     self._send()
                 for sender, message in self._transport.read():
-                    if verdicts := self._matcher.feed(sender, marshal.loads(message)):
+                    own = sender == self._rank
+                    events = self._sent.popleft() if own else marshal.loads(message)
+                    if verdicts := self._matcher.feed(sender, events):
                         self._carry_out(verdicts)
             except BaseException as error:
                 # Half-done work cannot be resumed. Leaving fails the peers' ops too, with no hang.
@@ -133,10 +136,12 @@ class Progress:
             return self._transport.position()
 
     def _send(self) -> None:
-        count = len(self._outbox)
-        if count:
-            items = [self._outbox.popleft() for _ in range(count)]
-            events = [i.arrival(count == 1) if isinstance(i, Operation) else i for i in items]
+        if count := len(self._outbox):
+            events: list[Event] = []
+            for _ in range(count):
+                item = self._outbox.popleft()
+                events.append(item.arrival(count == 1) if isinstance(item, Operation) else item)
+            self._sent.append(events)
             self._transport.post(marshal.dumps(events, 2))  # version 2 skips the search for repeats
         self._obstacle = self._transport.flush()
 

@@ -15,11 +15,15 @@ class SharedMemory:
         self._arena = arena
         self._unsent: deque[tuple[bytes, bool]] = deque()
         self._fragments: dict[int, list[bytes]] = {}
+        self.position, self.is_gone = arena.position, arena.is_gone
+        self.wait, self.doze, self.nudge = arena.wait, arena.doze, arena.nudge
 
     def post(self, message: bytes) -> None:
-        limit = _native.MAX_RECORD_BYTES
-        for start in range(0, len(message), limit):
-            self._unsent.append((message[start : start + limit], start + limit >= len(message)))
+        start, limit = 0, _native.MAX_RECORD_BYTES
+        while len(message) - start > limit:
+            self._unsent.append((message[start : start + limit], False))
+            start += limit
+        self._unsent.append((message[start:], True))
 
     def flush(self) -> int | None:
         while self._unsent:
@@ -39,21 +43,6 @@ class SharedMemory:
             else:
                 messages.append((sender, body))
         return messages
-
-    def position(self) -> int:
-        return self._arena.position()
-
-    def wait(self, position: int, timeout: float, background: bool) -> None:
-        self._arena.wait(position, timeout, background)
-
-    def doze(self, timeout: float) -> None:
-        self._arena.doze(timeout)
-
-    def nudge(self) -> None:
-        self._arena.nudge()
-
-    def is_gone(self, rank: int) -> bool:
-        return self._arena.is_gone(rank)
 
     def allreduce(self, turn: Turn, spans: list[Span], how: Reduction) -> None:
         _check(self._arena.allreduce(turn, spans, how))
