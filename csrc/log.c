@@ -100,3 +100,31 @@ void log_await(struct arena *arena, uint64_t position, double timeout, bool back
     arena_await(arena, has_news, &(struct reader){arena, position, background}, timeout,
                 !background);
 }
+
+static bool log_has(const struct shared *shared, uint64_t position, const char *text, size_t bytes) {
+    size_t first = before_wrap(position, bytes);
+    return !memcmp(shared->log + position % LOG_BYTES, text, first) &&
+           !memcmp(shared->log, text + first, bytes - first);
+}
+
+bool log_take_alike(struct arena *arena, const char *body, size_t bytes, size_t own_bytes,
+                    char *own_parts) {
+    struct seat *seat = seat_of(arena, arena->rank);
+    struct reader reader = {arena, seat->cursor, false};
+    const size_t common = bytes - own_bytes;
+    bool seen[MAX_RANKS] = {false};
+    for (int i = 0; i < arena->size; i++) {
+        struct record record;
+        if (!arena_await(arena, has_news, &reader, 0, true)) return false;
+        get(arena->shared, reader.position, &record, sizeof record);
+        const uint64_t start = reader.position + sizeof record;
+        if (record.bytes != bytes || !record.last || seen[record.sender] ||
+            !log_has(arena->shared, start, body, common))
+            return false;
+        seen[record.sender] = true;
+        get(arena->shared, start + common, own_parts + record.sender * own_bytes, own_bytes);
+        reader.position = start + bytes;
+    }
+    seat->cursor = reader.position;
+    return true;
+}

@@ -189,6 +189,27 @@ static PyObject *Arena_read(PyObject *self, PyObject *Py_UNUSED(args)) {
     return records;
 }
 
+static PyObject *Arena_reduce_alike(PyObject *self, PyObject *args) {
+    struct arena *arena = arena_of(self);
+    const char *body, *inputs[MAX_RANKS];
+    char *target;
+    Py_ssize_t bytes, own;
+    struct reduction how;
+    if (!PyArg_ParseTuple(args, "y#nO&O&", &body, &bytes, &own, to_address, &target, to_reduction,
+                          &how))
+        return NULL;
+    if (own < 0 || own > bytes) return PyErr_Format(PyExc_ValueError, "the record is too short");
+    char *payloads = PyMem_Malloc((size_t)(own * arena->size));
+    if (!payloads) return PyErr_NoMemory();
+    for (int rank = 0; rank < arena->size; rank++) inputs[rank] = payloads + rank * own;
+    PyThreadState *thread = PyEval_SaveThread();
+    bool alike = log_take_alike(arena, body, (size_t)bytes, (size_t)own, payloads);
+    if (alike) how.run(&how, target, inputs, arena->size, (size_t)own);
+    PyEval_RestoreThread(thread);
+    PyMem_Free(payloads);
+    return PyBool_FromLong(alike);
+}
+
 static PyObject *Arena_position(PyObject *self, PyObject *Py_UNUSED(args)) {
     return PyLong_FromUnsignedLongLong(seat_of(arena_of(self), arena_of(self)->rank)->cursor);
 }
@@ -303,7 +324,8 @@ static PyMethodDef arena_methods[] = {
     METHOD(read, METH_NOARGS),           METHOD(position, METH_NOARGS),
     METHOD(wait, METH_VARARGS),          METHOD(doze, METH_VARARGS),
     METHOD(nudge, METH_NOARGS),          METHOD(is_gone, METH_VARARGS),
-    METHOD(leave, METH_NOARGS),          {NULL, NULL, 0, NULL},
+    METHOD(leave, METH_NOARGS),          METHOD(reduce_alike, METH_VARARGS),
+    {NULL, NULL, 0, NULL},
 };
 
 static PyType_Slot arena_slots[] = {

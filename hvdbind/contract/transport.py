@@ -40,6 +40,13 @@ class Transport(Protocol):
     def read(self) -> list[tuple[int, bytes]]:
         """New messages with their senders, in one order that is the same on all ranks."""
 
+    def reduce_alike(self, message: bytes, nbytes: int, target: int, how: Reduction) -> bool:
+        """A shortcut past `read`, which a transport may always decline by returning False.
+
+        If the next messages are one from each rank and equal `message` but for their last
+        `nbytes`, it consumes them and reduces those bytes into `target`.
+        """
+
     def position(self) -> int:
         """How far `read` has come."""
 

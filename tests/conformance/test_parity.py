@@ -37,7 +37,7 @@ def public_names(module):
     """What a package exports, or a module defines."""
     own = "horovod" if hasattr(module, "__path__") else module.__name__
     for name, value in vars(module).items():
-        home = getattr(value, "__module__", own)
+        home = getattr(value, "__module__", "horovod")
         imported = inspect.ismodule(value) or not str(home).startswith(own)
         if not (name.startswith("_") or imported or name in INTERNAL or name in MISSING):
             yield name

@@ -11,7 +11,8 @@ PROGRAM = """
 import pathlib, numpy as np, hvdbind, hvdbind.numpy as hvd
 hvd.init()
 home = pathlib.Path(hvdbind.__file__).parent
-print(f"{hvd.allreduce(np.array(hvd.rank() + 1), op=hvd.Sum)} {home} {(home / 'py.typed').exists()}")
+summed = hvd.allreduce(np.array(hvd.rank() + 1), op=hvd.Sum)
+print(f"{summed} {home} {(home / 'py.typed').exists()}")
 """
 
 

@@ -47,6 +47,14 @@ class Matcher:
                 self._arrive(sender, event, verdicts)
         return verdicts
 
+    def is_clear_for(self, key: Key) -> bool:
+        """Whether one equal arrival from each rank, and nothing else, would make the op run."""
+        return key[0] == self.join_key[0] and not self.pending and not self._gone
+
+    def skip(self) -> None:
+        """Stands for being fed those arrivals."""
+        self._serial += 1
+
     def missing(self, match: Match) -> int:
         """The ranks that an op is waiting for, as a mask."""
         return match.key[0] & ~(match.present | self._joined)

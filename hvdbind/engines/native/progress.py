@@ -21,7 +21,7 @@ from hvdbind.engines.native.matcher import Match, Matcher
 from hvdbind.engines.native.messages import Event, Key, ranks_in, title
 from hvdbind.engines.native.operation import Operation, TensorOperation
 from hvdbind.engines.native.stalls import StallWatch, Wait
-from hvdbind.engines.native.transfers import Batch, reduce_payloads, transfer
+from hvdbind.engines.native.transfers import Batch, reduce_payloads, reduction, transfer
 
 TICK_SECONDS = 0.1  # between looks for dead and stalled ranks
 RETRY_SECONDS = 0.001  # between tries to send while a rank is in the way
@@ -72,7 +72,7 @@ class Progress:
     def drive(self, operation: Operation) -> None:
         self._waited_on.append(operation)
         try:
-            position = self._advance()
+            position = self._advance(operation)
             while not operation.done:
                 self._await_news(position, background=False)
                 position = self._advance()
@@ -105,7 +105,7 @@ class Progress:
         timeout = TICK_SECONDS if self._obstacle is None else RETRY_SECONDS
         self._transport.wait(position, timeout, background)
 
-    def _advance(self) -> int:
+    def _advance(self, awaited: Operation | None = None) -> int:
         """Returns a position in the transport up to which everything has been dealt with."""
         with self._lock:
             if self._advancing:
@@ -120,7 +120,9 @@ class Progress:
                 if time.monotonic() >= self._next_tick:
                     self._tick()
                 if self._outbox or self._obstacle is not None:
-                    self._send()
+                    message = self._send()
+                    if awaited and self._take_shortcut(awaited, message):
+                        return 0
                 for sender, message in self._transport.read():
                     own = sender == self._rank
                     events = self._sent.popleft() if own else marshal.loads(message)
@@ -135,15 +137,34 @@ class Progress:
                 self._advancing = False
             return self._transport.position()
 
-    def _send(self) -> None:
+    def _send(self) -> bytes:
+        message = b""
         if count := len(self._outbox):
             events: list[Event] = []
             for _ in range(count):
                 item = self._outbox.popleft()
                 events.append(item.arrival(count == 1) if isinstance(item, Operation) else item)
             self._sent.append(events)
-            self._transport.post(marshal.dumps(events, 2))  # version 2 skips the search for repeats
+            message = marshal.dumps(events, 2)  # version 2 skips the search for repeats
+            self._transport.post(message)
         self._obstacle = self._transport.flush()
+        return message
+
+    def _take_shortcut(self, operation: Operation, message: bytes) -> bool:
+        """When every rank sends the same lone arrival with its data, there is nothing to match."""
+        if not (message and len(self._sent) == 1 and isinstance(operation, TensorOperation)):
+            return False
+        key, *_, payload = self._sent[0][0]
+        if key is not operation.key or payload is None or not self._matcher.is_clear_for(key):
+            return False
+        _, target, nbytes = operation.spans[0]  # the data is the end of the message
+        how = reduction(operation.request, operation.request.specs[0][0])
+        if not self._transport.reduce_alike(message, nbytes, target, how):
+            return False
+        self._sent.clear()
+        self._matcher.skip()
+        self._finish(operation, None)
+        return True
 
     def _carry_out(self, verdicts: list[Match]) -> None:
         """Ops that one message made ready are fused: every rank sees the same messages."""

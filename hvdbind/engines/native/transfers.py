@@ -38,7 +38,7 @@ def reduce_payloads(operation: TensorOperation, match: Match) -> bool:
             return False
         payloads.append(payload)
     request = operation.request
-    _native.reduce(operation.spans[0][1], payloads, _reduction(request, request.specs[0][0]))
+    _native.reduce(operation.spans[0][1], payloads, reduction(request, request.specs[0][0]))
     return True
 
 
@@ -51,7 +51,7 @@ def transfer(transport: Transport, turn: Turn, rank: int, batch: Batch) -> None:
         request = operation.request
         if request.kind == ALLREDUCE:
             for (dtype, _, _), span in zip(request.specs, operation.spans):
-                reductions.setdefault(_reduction(request, dtype), []).append(span)
+                reductions.setdefault(reduction(request, dtype), []).append(span)
         elif request.kind == BROADCAST:
             broadcasts.setdefault(request.root, []).extend(operation.spans)
         else:
@@ -66,7 +66,7 @@ def transfer(transport: Transport, turn: Turn, rank: int, batch: Batch) -> None:
         transport.broadcast(turn, spans, ranks.index(root))
 
 
-def _reduction(request: Request, dtype: str) -> Reduction:
+def reduction(request: Request, dtype: str) -> Reduction:
     divisor = len(request.members.ranks) if request.op == Average else 1
     return dtype, request.op, request.prescale, request.postscale, divisor
 
@@ -105,7 +105,7 @@ def _reducescatter(
         counts = [each + (member < extra) for member in range(len(rows))]
         source, target = op.place_result(index, (counts[me], *row_shape))
         sizes = [count * row_bytes for count in counts]
-        transport.reducescatter(turn, source, target, sizes, _reduction(op.request, dtype))
+        transport.reducescatter(turn, source, target, sizes, reduction(op.request, dtype))
 
 
 _BY_ROWS = {ALLGATHER: _allgather, ALLTOALL: _alltoall, REDUCESCATTER: _reducescatter}

@@ -43,32 +43,23 @@ def connect(launch: Launch, ranks: Sequence[int] | None) -> tuple[SharedMemory, 
     members = tuple(ranks or range(launch.size))
     rank, size = members.index(launch.rank), len(members)
     if size == 1:
-        arena = _take_seat(_reserve(os.memfd_create("hvdbind"), size), rank, size)
+        arena = _take_seat(_create_file(size, tempfile.gettempdir()), rank, size)
     else:
         meeting = _Meeting(launch, members, rank)
         arena = meeting.host() if rank == 0 else meeting.attend()
     return SharedMemory(arena), Place(rank, size, rank, size)
 
 
-def _reserve(fd: int, size: int) -> int:
-    """Claims every page now: running out later would be a SIGBUS."""
+def _create_file(size: int, folder: str) -> int:
+    nbytes = _native.arena_bytes(size)
     try:
-        os.posix_fallocate(fd, 0, _native.arena_bytes(size))
-    except OSError:
-        os.close(fd)
-        raise
-    return fd
-
-
-def _create_file(size: int) -> int:
-    try:
-        with tempfile.TemporaryFile(dir=FOLDER) as file:
-            fd = os.dup(file.fileno())
-        return _reserve(fd, size)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            os.posix_fallocate(file.fileno(), 0, nbytes)  # running out later would be a SIGBUS
+            return os.dup(file.fileno())
     except OSError as error:
         raise HorovodInternalError(
-            f"Cannot reserve {_native.arena_bytes(size) / 2**20:.1f} MiB in {FOLDER} for {size} "
-            f"ranks: {error.strerror}. Free some space there or enlarge it (Docker: --shm-size)."
+            f"Cannot reserve {nbytes / 2**20:.1f} MiB in {folder} for {size} ranks: "
+            f"{error.strerror}. Free some space there or enlarge it (Docker: --shm-size)."
         ) from error
 
 
@@ -109,7 +100,7 @@ class _Meeting:
             door = stack.enter_context(_new_socket())
             door.bind(self._address)
             door.listen(size)
-            fd = _create_file(size)
+            fd = _create_file(size, FOLDER)
             arena = _take_seat(fd, 0, size)
             entering: list[socket.socket] = []
             seated: dict[int, socket.socket] = {}

@@ -44,6 +44,9 @@ class SharedMemory:
                 messages.append((sender, body))
         return messages
 
+    def reduce_alike(self, message: bytes, nbytes: int, target: int, how: Reduction) -> bool:
+        return not self._fragments and self._arena.reduce_alike(message, nbytes, target, how)
+
     def allreduce(self, turn: Turn, spans: list[Span], how: Reduction) -> None:
         _check(self._arena.allreduce(turn, spans, how))
 
