@@ -84,7 +84,8 @@ static bool allreduce_small(struct turn *turn, const struct stream *stream,
     return true;
 }
 
-/* Each member reduces one lane of the chunk, then collects the other lanes. */
+/* Each member reduces one lane of the chunk and writes the result over the inputs that it read.
+ * Their cache lines then change cores twice, where a slot of its own would make it four times. */
 static bool allreduce_chunk(struct turn *turn, const struct stream *stream,
                             const struct reduction *how, size_t start, size_t lane) {
     const size_t members = (size_t)turn->team.size, me = (size_t)turn->me;
@@ -94,14 +95,15 @@ static bool allreduce_chunk(struct turn *turn, const struct stream *stream,
         if (i != me) pack(slot + i * lane, stream, start + i * lane, lane);
     if (!step_swap(turn)) return false;
     reduce_stream(turn, how, stream, start + me * lane, lane, me * lane);
+    EACH_PIECE(stream, start + me * lane, lane)
+        for (size_t i = 0; i < members; i++)
+            if (i != me) memcpy(turn->slots[i] + me * lane + done, piece.target, piece.bytes);
     step_release(turn);
 
-    if (!(slot = step_begin(turn))) return false;
-    EACH_PIECE(stream, start + me * lane, lane) memcpy(slot + done, piece.target, piece.bytes);
-    if (!step_swap(turn)) return false;
-    for (size_t i = 0; i < members; i++)
-        if (i != me) unpack(turn->slots[i], stream, start + i * lane, lane);
+    if (!step_begin(turn) || !step_swap(turn)) return false; /* empty: all have written back */
     step_release(turn);
+    for (size_t i = 0; i < members; i++)
+        if (i != me) unpack(slot + i * lane, stream, start + i * lane, lane);
     return true;
 }
 

@@ -17,11 +17,11 @@ static const double PATIENCE_SECONDS = 0.05;
 static bool has_reached(uint64_t counter, uint64_t step) { return (int64_t)(counter - step) >= 0; }
 
 struct expectation {
-    const struct seat *seat;
+    struct seat *seat;
     uint64_t step;
 };
 
-static const char *find_slot(const struct expectation *expected) {
+static char *find_slot(const struct expectation *expected) {
     for (int i = 0; i < SLOTS; i++)
         if (expected->seat->slots[i].step == expected->step) return expected->seat->slots[i].data;
     return NULL;

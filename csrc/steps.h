@@ -1,5 +1,6 @@
 /* The one move that all collectives are made of. In a step each member of a team fills a slot of
- * its own, reads the slots of the others, and releases them. */
+ * its own, reads the slots of the others, and releases them. Until it does, it may also overwrite
+ * a part that was meant for it alone. */
 #ifndef HVDBIND_STEPS_H
 #define HVDBIND_STEPS_H
 
@@ -12,7 +13,7 @@ struct turn {
     /* Called now and then while `rank` keeps us waiting. Returning false abandons the turn. */
     bool (*keep_waiting)(struct turn *turn, int rank);
     int lost;                     /* the member whose departure ended the turn, or -1 */
-    const char *slots[MAX_RANKS]; /* each member's slot in the current step */
+    char *slots[MAX_RANKS];       /* each member's slot in the current step */
 };
 
 /* Serials grow in the one order in which all ranks take their turns. Calls that share a serial

@@ -43,6 +43,9 @@ class GradientReducer:
         self._buckets: list[Sequence[Tensor]] = []
         self._bucket_of: dict[Tensor, int] = {}
         self._hooks: dict[Tensor, Any] = {}
+        # The last round's results. Freed only as their bucket starts again, their memory is reused;
+        # freed all at once, it would go back to the system and cost a page fault for every 4 KiB.
+        self._spent: dict[int, _Launch] = {}
         weakref.finalize(self, _remove_hooks, self._hooks)
         self._begin_round()
         self._add_buckets(plan_buckets(list(names), groups))
@@ -106,6 +109,7 @@ class GradientReducer:
     def _launch(self, index: int, parameters: Sequence[Tensor]) -> None:
         """Not in place: the gradients stay as they are, so that an edit to them can be noticed."""
         pairs = [self._rule.compression.compress(_dense_gradient(p)) for p in parameters]
+        self._spent.pop(index, None)
         handle = start(TORCH, self._rule.call(self.name(index)), [tensor for tensor, _ in pairs])
         self._launches[index] = _Launch(parameters, [context for _, context in pairs], handle)
 
@@ -120,6 +124,7 @@ class GradientReducer:
             else:
                 self._reduce(census)
         finally:
+            self._spent = self._launches
             self._begin_round()
 
     def _take_census(self, discarding: bool) -> Census:
