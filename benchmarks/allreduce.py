@@ -8,14 +8,14 @@ from typing import Callable
 
 import torch
 import torch.distributed as dist
-from timing import median_seconds, report
-from torch_peers import start_gloo, start_hvd
+from gloo import start_gloo
+from timing import median_seconds, report, start_hvd
 
 CASES = {
-    "4 B": (4, 1000),
-    "64 KiB": (64 << 10, 400),
-    "1 MiB": (1 << 20, 200),
-    "64 MiB": (64 << 20, 12),
+    "4 B": (4, 250),
+    "64 KiB": (64 << 10, 100),
+    "1 MiB": (1 << 20, 50),
+    "64 MiB": (64 << 20, 4),
 }
 
 Prepare = Callable[[torch.Tensor], Callable[[], object]]
@@ -29,23 +29,24 @@ def start(peer: str) -> tuple[int, int, Prepare]:
 
         world = MPI.COMM_WORLD
         return world.rank, world.size, lambda t: partial(world.Allreduce, MPI.IN_PLACE, t.numpy())
-    hvd = start_hvd(peer)
+    hvd = start_hvd(peer, "torch")
     return hvd.rank(), hvd.size(), lambda t: partial(hvd.allreduce_, t, name="x", op=hvd.Sum)
 
 
-def main(peer: str) -> None:
-    rank, size, prepare = start(peer)
+def main(peers: list[str]) -> None:
+    started = {peer: start(peer) for peer in peers}
     seconds = {}
     for case, (nbytes, repeats) in CASES.items():
-        pattern = torch.arange(nbytes // 4) % 251 + 1.0
-        tensor = pattern * (rank + 1)
-        allreduce = prepare(tensor)
-        allreduce()
-        assert torch.equal(tensor, pattern * (size * (size + 1) // 2)), f"{peer} is wrong"
-        tensor.zero_()  # so that repeated sums do not overflow
-        seconds[case] = median_seconds(allreduce, repeats)
+        pattern, work = torch.arange(nbytes // 4) % 251 + 1.0, {}
+        for peer, (rank, size, prepare) in started.items():
+            tensor = pattern * (rank + 1)
+            work[peer] = prepare(tensor)
+            work[peer]()
+            assert torch.equal(tensor, pattern * (size * (size + 1) // 2)), f"{peer} is wrong"
+            tensor.zero_()  # so that repeated sums do not overflow
+        seconds[case] = median_seconds(work, repeats)
     report(rank, seconds)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1:])

@@ -16,62 +16,67 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from timing import ALONE
+
 HERE = Path(__file__).resolve().parent
 CURRENT = Path(sys.executable).parent
 WITH_HOROVOD = HERE.parent / ".envs" / "horovod" / "bin"
 
 OURS = "hvdbind"
-ALONE = "no communication"
+
+
+class Job(NamedTuple):
+    """Peers that one launcher can start share their processes, and take turns more finely."""
+
+    scripts: Path  # the environment
+    peers: list[str]
 
 
 class Table(NamedTuple):
     title: str
     script: str
-    peers: dict[str, Path]  # each with the environment that it runs in
+    jobs: list[Job]
 
 
 TABLES = {
     "allreduce": Table(
         "Blocking allreduce: float32, sum, in place",
         "allreduce.py",
-        {OURS: CURRENT, "horovod": WITH_HOROVOD, "gloo": CURRENT, "mpi4py": CURRENT},
+        [Job(CURRENT, [OURS, "gloo"]), Job(CURRENT, ["mpi4py"]), Job(WITH_HOROVOD, ["horovod"])],
     ),
-    "torch": Table(
-        "A training step on today's torch",
-        "torch_step.py",
-        dict.fromkeys([OURS, "ddp", ALONE], CURRENT),
-    ),
+    "torch": Table("A step on torch 2.13", "torch_step.py", [Job(CURRENT, [OURS, ALONE, "ddp"])]),
     "torch-horovod": Table(
-        "The same step on Horovod's torch",
+        "A step on torch 2.1",
         "torch_step.py",
-        dict.fromkeys([OURS, "horovod", ALONE], WITH_HOROVOD),
+        [Job(WITH_HOROVOD, [OURS, ALONE]), Job(WITH_HOROVOD, ["horovod"])],
     ),
 }
 
 
-def launcher(peer: str, scripts: Path, ranks: int) -> list[str]:
-    if peer in ("horovod", "mpi4py"):
-        return [str(scripts / "mpiexec"), "-n", str(ranks)]
-    return [str(scripts / "python"), "-m", "hvdbind.runner", "-np", str(ranks)]
+def launcher(job: Job, ranks: int) -> list[str]:
+    if OURS in job.peers:
+        return [str(job.scripts / "python"), "-m", "hvdbind.runner", "-np", str(ranks)]
+    return [str(job.scripts / "mpiexec"), "-n", str(ranks)]
 
 
-def measure(script: str, peer: str, scripts: Path, ranks: int) -> dict[str, float]:
+def measure(script: str, job: Job, ranks: int) -> dict[str, dict[str, float]]:
     environment = {
         **os.environ,
         **dict.fromkeys(["GLOO_SOCKET_IFNAME", "HYDRA_IFACE", "UCX_NET_DEVICES"], "lo"),
         "OMP_NUM_THREADS": "1",
     }
-    command = [*launcher(peer, scripts, ranks), str(scripts / "python"), str(HERE / script), peer]
+    command = [*launcher(job, ranks), job.scripts / "python", HERE / script, *job.peers]
     with tempfile.TemporaryDirectory() as folder:
         ran = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         if ran.returncode:
-            raise SystemExit(f"{peer} failed in {script}:\n{ran.stdout}{ran.stderr}")
+            raise SystemExit(f"{script} failed for {job.peers}:\n{ran.stdout}{ran.stderr}")
         return json.loads(Path(folder, "seconds.json").read_text())
 
 
 def show(table: Table, seconds: dict[str, dict[str, list[float]]]) -> None:
     print(f"\n{table.title} (in brackets: the time over hvdbind's)\n")
-    print(f"| | {' | '.join(table.peers)} |\n|{'---|' * (len(table.peers) + 1)}")
+    peers = [peer for job in table.jobs for peer in job.peers]
+    print(f"| | {' | '.join(peers)} |\n|{'---|' * (len(peers) + 1)}")
     for case, by_peer in seconds.items():
         medians = {peer: statistics.median(times) for peer, times in by_peer.items()}
         cells = [
@@ -94,9 +99,10 @@ def main() -> None:
     for table in map(TABLES.get, options.only):
         seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         for _ in range(options.rounds):
-            for peer, scripts in table.peers.items():
-                for case, time in measure(table.script, peer, scripts, options.ranks).items():
-                    seconds[case][peer].append(time)
+            for job in table.jobs:
+                for case, by_peer in measure(table.script, job, options.ranks).items():
+                    for peer, time in by_peer.items():
+                        seconds[case][peer].append(time)
         show(table, seconds)
 
 

@@ -2,23 +2,44 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import statistics
 import time
 from pathlib import Path
+from types import ModuleType
 from typing import Callable
 
+ALONE = "no communication"
+TURNS = 4
 
-def median_seconds(work: Callable[[], object], repeats: int) -> float:
-    """Every rank makes the same number of calls, the first fifth of them to warm up."""
-    times = []
-    for _ in range(repeats + repeats // 4):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[-repeats:])
+Work = Callable[[], object]
 
 
-def report(rank: int, seconds: dict[str, float]) -> None:
+def start_hvd(peer: str, framework: str) -> ModuleType:
+    hvd = importlib.import_module(f"{'horovod' if peer == 'horovod' else 'hvdbind'}.{framework}")
+    hvd.init()
+    return hvd
+
+
+def check_replicas(hvd: ModuleType, peer: str, checksum: float) -> None:
+    """The ranks train on different data, so their weights agree only if they communicate."""
+    agree = len(set(hvd.allgather_object(checksum))) == 1
+    assert agree == (peer != ALONE), f"{peer} is wrong"
+
+
+def median_seconds(work_by_peer: dict[str, Work], repeats: int) -> dict[str, float]:
+    """The peers take turns of `repeats` calls. The first turn of each is a warm-up."""
+    times: dict[str, list[float]] = {peer: [] for peer in work_by_peer}
+    for _ in range(1 + TURNS):
+        for peer, work in work_by_peer.items():
+            for _ in range(repeats):
+                start = time.perf_counter()
+                work()
+                times[peer].append(time.perf_counter() - start)
+    return {peer: statistics.median(measured[repeats:]) for peer, measured in times.items()}
+
+
+def report(rank: int, seconds: dict[str, dict[str, float]]) -> None:
     if rank == 0:
         Path("seconds.json").write_text(json.dumps(seconds))

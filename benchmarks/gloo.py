@@ -1,19 +1,11 @@
-"""Starting each library that works on torch tensors."""
+"""Starts torch.distributed over Gloo on the ranks of an hvdrun job."""
 
 from __future__ import annotations
 
-import importlib
 import os
 from pathlib import Path
-from types import ModuleType
 
 import torch.distributed as dist
-
-
-def start_hvd(peer: str) -> ModuleType:
-    hvd = importlib.import_module("horovod.torch" if peer == "horovod" else "hvdbind.torch")
-    hvd.init()
-    return hvd
 
 
 def start_gloo() -> tuple[int, int]:
