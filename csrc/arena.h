@@ -25,6 +25,7 @@ struct seat {
     _Atomic uint32_t sleepers;
     ALONE _Atomic uint64_t cursor;   /* how much of the log it has read */
     ALONE _Atomic uint64_t released; /* the last step whose slots it has done with */
+    ALONE _Atomic int cpu;           /* where it last began a step */
     struct slot {
         ALONE _Atomic uint64_t step; /* the step that `data` belongs to */
         ALONE char data[SLOT_BYTES];

@@ -8,7 +8,10 @@
  * Nobody waits in a circle, as the lowest unfinished step waits for no later one. If a member goes
  * before releasing a step, every survivor that waits in that step or a later one of the turn sees
  * so, gives up and releases the whole turn. The slots then serve other teams as before. */
+#define _GNU_SOURCE
 #include "steps.h"
+
+#include <sched.h>
 
 enum { COUNT_BITS = 24 };
 static const double PATIENCE_SECONDS = 0.05;
@@ -32,6 +35,12 @@ static bool has_published(const void *expected) { return find_slot(expected); }
 static bool has_released(const void *context) {
     const struct expectation *expected = context;
     return has_reached(expected->seat->released, expected->step);
+}
+
+/* Spinning for a peer that is on our own core would only keep it from running. */
+static bool await_peer(struct arena *arena, condition *holds, const struct expectation *expected) {
+    bool spin = arena->crowded || expected->seat->cpu != seat_of(arena, arena->rank)->cpu;
+    return arena_await(arena, holds, expected, PATIENCE_SECONDS, spin);
 }
 
 static void ring_team(struct turn *turn) {
@@ -61,13 +70,15 @@ void turn_begin(struct turn *turn, uint64_t serial) {
 
 char *step_begin(struct turn *turn) {
     struct arena *arena = turn->arena;
-    struct slot *slot = &seat_of(arena, arena->rank)->slots[arena->next_slot];
+    struct seat *seat = seat_of(arena, arena->rank);
+    const int cpu = sched_getcpu();
+    if (seat->cpu != cpu) seat->cpu = cpu;
+    struct slot *slot = &seat->slots[arena->next_slot];
     struct team *readers = &arena->readers[arena->next_slot];
     for (int i = 0; i < readers->size; i++) {
         int rank = readers->ranks[i];
         const struct expectation expected = {seat_of(arena, rank), slot->step};
-        while (!arena_await(arena, has_released, &expected, PATIENCE_SECONDS, true) &&
-               !arena_is_gone(arena, rank))
+        while (!await_peer(arena, has_released, &expected) && !arena_is_gone(arena, rank))
             if (!turn->keep_waiting(turn, rank)) return NULL;
     }
     readers->size = turn->team.size;
@@ -84,7 +95,7 @@ bool step_swap(struct turn *turn) {
     for (int i = 0; i < turn->team.size; i++) {
         int rank = turn->team.ranks[i];
         const struct expectation expected = {seat_of(arena, rank), arena->step};
-        while (!arena_await(arena, has_published, &expected, PATIENCE_SECONDS, true))
+        while (!await_peer(arena, has_published, &expected))
             if (has_lost_a_member(turn) || !turn->keep_waiting(turn, rank)) return false;
         turn->slots[i] = find_slot(&expected);
     }

@@ -16,12 +16,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hvdbind import _native
 from hvdbind.common.collectives import start
 from hvdbind.common.training import GradientRule, NamePrefix
 from hvdbind.contract.engine import Handle
 from hvdbind.contract.errors import HorovodInternalError
-from hvdbind.torch import placeholders, sparse
+from hvdbind.torch import grads, placeholders, sparse
 from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.buckets import plan_buckets
 from hvdbind.torch.census import Census, take_census
@@ -45,7 +44,7 @@ class GradientReducer:
         self._hooks: dict[Tensor, Any] = {}
         # The last round's results. Freed only as their bucket starts again, their memory is reused;
         # freed all at once, it would go back to the system and cost a page fault for every 4 KiB.
-        self._spent: dict[int, _Launch] = {}
+        self._spent: dict[int, list[Tensor]] = {}
         weakref.finalize(self, _remove_hooks, self._hooks)
         self._begin_round()
         self._add_buckets(plan_buckets(list(names), groups))
@@ -92,7 +91,7 @@ class GradientReducer:
         if seen < self.passes:
             return
         grad = self._gradient(parameter)
-        self._seals[parameter] = _seal(grad)
+        self._seals[parameter] = grads.seal(grad)
         if grad is not None and not grad.is_sparse:
             index = self._bucket_of[parameter]
             self._ready[index] = self._ready.get(index, 0) + 1
@@ -108,7 +107,7 @@ class GradientReducer:
 
     def _launch(self, index: int, parameters: Sequence[Tensor]) -> None:
         """Not in place: the gradients stay as they are, so that an edit to them can be noticed."""
-        pairs = [self._rule.compression.compress(_dense_gradient(p)) for p in parameters]
+        pairs = [self._rule.compression.compress(grads.dense_gradient(p)) for p in parameters]
         self._spent.pop(index, None)
         handle = start(TORCH, self._rule.call(self.name(index)), [tensor for tensor, _ in pairs])
         self._launches[index] = _Launch(parameters, [context for _, context in pairs], handle)
@@ -124,15 +123,16 @@ class GradientReducer:
             else:
                 self._reduce(census)
         finally:
-            self._spent = self._launches
             self._begin_round()
 
     def _take_census(self, discarding: bool) -> Census:
-        edited = not discarding and any(_seal(p.grad) != seal for p, seal in self._seals.items())
+        edited = not discarding and any(
+            grads.seal(p.grad) != seal for p, seal in self._seals.items()
+        )
         launched = [index in self._launches for index in range(len(self._buckets))]
-        grads = [self._gradient(parameter) for parameter in self._bucket_of]
+        own = [self._gradient(parameter) for parameter in self._bucket_of]
         name, process_set = self.name("census"), self._rule.process_set
-        return take_census(name, process_set, discarding, edited, launched, grads)
+        return take_census(name, process_set, discarding, edited, launched, own)
 
     def _drain(self, census: Census) -> None:
         """Completes what any rank has started, so that none of it meets the next round."""
@@ -156,9 +156,12 @@ class GradientReducer:
                 gathering[parameter] = self._start_sparse(parameter, number, census.present)
             else:
                 placeholders.provide(parameter, self.sparse_dims.get(parameter, 0))
-        for parameters, contexts, handle in self._launches.values():
-            for parameter, context, result in zip(parameters, contexts, handle.wait()):
-                _store(parameter, self._rule.compression.decompress(result, context))
+        compression = self._rule.compression
+        for index, (parameters, contexts, handle) in self._launches.items():
+            self._spent[index] = handle.wait()
+            for parameter, context, result in zip(parameters, contexts, self._spent[index]):
+                restored = compression.decompress(result, context)
+                grads.store(parameter, restored, may_take=restored is result)
         for parameter, pending in gathering.items():
             parameter.grad = pending()
 
@@ -180,31 +183,6 @@ def _on_gradient(reference: weakref.ref[GradientReducer], parameter: Tensor) -> 
 def _remove_hooks(hooks: dict[Tensor, Any]) -> None:
     for hook in hooks.values():
         hook.remove()
-
-
-def _seal(grad: Tensor | None) -> int | None:
-    """A hash of the values. Version counters miss `unscale_` and edits through `.data`."""
-    if grad is None:
-        return None
-    staged = TORCH.stage(grad._values() if grad.is_sparse else grad)
-    return _native.fingerprint(staged.data_ptr(), staged.numel() * staged.element_size())
-
-
-def _dense_gradient(parameter: Tensor) -> Tensor:
-    grad = parameter.grad
-    if grad is None:
-        return torch.zeros_like(parameter)
-    return grad.to_dense() if grad.is_sparse else grad
-
-
-def _store(parameter: Tensor, result: Tensor) -> None:
-    """Into the existing gradient if there is one, since the program may hold a view of it."""
-    grad = parameter.grad
-    if grad is None or grad.is_sparse:
-        parameter.grad = result
-    else:
-        placeholders.unmark(grad)
-        grad.copy_(result)
 
 
 def _check_agreement(census: Census) -> None:

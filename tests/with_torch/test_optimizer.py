@@ -66,6 +66,16 @@ def test_reduction_starts_during_the_backward_pass(hvd):
     assert events[:3] == [(2, 8), (2,), "first layer"]
 
 
+def test_a_gradient_and_views_of_it_show_the_reduced_values(hvd):
+    pair = twins(hvd)
+    held = []
+    for model, _, ranks in pair:
+        loss_on(model, ranks, 0).backward()
+        held.append([model[0].weight.grad, model[0].bias.grad.data, model[2].bias.grad.numpy()])
+    pair[0][1].synchronize()
+    torch.testing.assert_close(*held)
+
+
 def test_sum_and_compression(hvd):
     ours, reference = twins(hvd, plain_sgd, op=hvd.Sum, compression=hvd.Compression.fp16)
     reference[1].param_groups[0]["lr"] *= hvd.size()

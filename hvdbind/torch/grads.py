@@ -1,0 +1,48 @@
+"""Reading and replacing the values of a parameter's gradient."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from hvdbind import _native
+from hvdbind.torch import placeholders
+from hvdbind.torch.adapter import TORCH
+
+
+def seal(grad: Tensor | None) -> int | None:
+    """A hash of the values. Version counters miss `unscale_` and edits through `.data`."""
+    if grad is None:
+        return None
+    staged = TORCH.stage(grad._values() if grad.is_sparse else grad)
+    return _native.fingerprint(staged.data_ptr(), staged.numel() * staged.element_size())
+
+
+def dense_gradient(parameter: Tensor) -> Tensor:
+    grad = parameter.grad
+    if grad is None:
+        return torch.zeros_like(parameter)
+    return grad.to_dense() if grad.is_sparse else grad
+
+
+def store(parameter: Tensor, result: Tensor, may_take: bool) -> None:
+    """Keeps the gradient object, and any view of it, valid. `may_take` gives up `result`."""
+    grad = parameter.grad
+    if grad is None or grad.is_sparse:
+        parameter.grad = result
+        return
+    placeholders.unmark(grad)
+    if may_take and grad.stride() == result.stride() and _has_memory_to_itself(grad):
+        grad.data, result.data = result.data, grad.data  # spares a pass over all gradients
+    else:
+        grad.copy_(result)
+
+
+def _has_memory_to_itself(tensor: Tensor) -> bool:
+    """False if it cannot be known: older torch has no count, and CUDA graphs hold addresses."""
+    count_users = getattr(torch._C, "_storage_Use_Count", None)
+    if not count_users or not tensor.is_cpu or tensor.requires_grad:
+        return False
+    storage = tensor.untyped_storage()
+    lent_by_another_library = not storage.resizable()
+    return count_users(storage._cdata) == 2 and not lent_by_another_library  # `storage` is one
