@@ -14,7 +14,7 @@ pytest.register_assert_rewrite("harness")
 from harness.jobs import Plan, SharedJob  # noqa: E402
 from harness.programs import Programs  # noqa: E402
 
-FRAMEWORKS = ["numpy", "torch"]
+FRAMEWORKS = ["numpy", "torch", "tensorflow", "mxnet"]
 SIZES = {"shm": "1,2,3,4", "horovod": "2,3"}
 
 

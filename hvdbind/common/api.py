@@ -14,9 +14,11 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from hvdbind.common import objects
-from hvdbind.common.collectives import Call, run, start_group, start_one
+from hvdbind.common.collectives import Call, run, start
 from hvdbind.common.compression import NoneCompressor, compressed
+from hvdbind.common.handles import issue, issue_single
 from hvdbind.common.process_sets import ProcessSet, global_process_set
+from hvdbind.contract.engine import Handle
 from hvdbind.contract.framework import Framework
 from hvdbind.contract.ops import (
     ALLGATHER,
@@ -41,6 +43,9 @@ class Collectives(Generic[T]):
 
     def _overwrite(self, call: Call, tensors: Sequence[T]) -> list[T]:
         return run(self._framework, call, tensors, in_place=True)
+
+    def _start(self, call: Call, tensors: Sequence[T], in_place: bool = False) -> Handle:
+        return start(self._framework, call, tensors, in_place)
 
     def allreduce(
         self,
@@ -81,7 +86,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         call = Call(ALLREDUCE, name, process_set, op, average, prescale_factor, postscale_factor)
-        return start_one(self._framework, call, tensor)
+        return issue_single(self._start(call, [tensor]))
 
     def allreduce_async_(
         self,
@@ -94,7 +99,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         call = Call(ALLREDUCE, name, process_set, op, average, prescale_factor, postscale_factor)
-        return start_one(self._framework, call, tensor, in_place=True)
+        return issue_single(self._start(call, [tensor], in_place=True))
 
     def grouped_allreduce(
         self,
@@ -134,7 +139,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         call = Call(ALLREDUCE, name, process_set, op, average, prescale_factor, postscale_factor)
-        return start_group(self._framework, call, tensors)
+        return issue(self._start(call, tensors))
 
     def grouped_allreduce_async_(
         self,
@@ -147,7 +152,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         call = Call(ALLREDUCE, name, process_set, op, average, prescale_factor, postscale_factor)
-        return start_group(self._framework, call, tensors, in_place=True)
+        return issue(self._start(call, tensors, in_place=True))
 
     def allgather(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
@@ -158,7 +163,7 @@ class Collectives(Generic[T]):
     def allgather_async(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> int:
-        return start_one(self._framework, Call(ALLGATHER, name, process_set), tensor)
+        return issue_single(self._start(Call(ALLGATHER, name, process_set), [tensor]))
 
     def grouped_allgather(
         self,
@@ -174,7 +179,7 @@ class Collectives(Generic[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        return start_group(self._framework, Call(ALLGATHER, name, process_set), tensors)
+        return issue(self._start(Call(ALLGATHER, name, process_set), tensors))
 
     def broadcast(
         self,
@@ -205,7 +210,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         call = Call(BROADCAST, name, process_set, root_rank=root_rank)
-        return start_one(self._framework, call, tensor)
+        return issue_single(self._start(call, [tensor]))
 
     def broadcast_async_(
         self,
@@ -215,7 +220,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         call = Call(BROADCAST, name, process_set, root_rank=root_rank)
-        return start_one(self._framework, call, tensor, in_place=True)
+        return issue_single(self._start(call, [tensor], in_place=True))
 
     def alltoall(
         self,
@@ -236,9 +241,7 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """`synchronize` returns the output and the counts received."""
-        return start_group(
-            self._framework, Call(ALLTOALL, name, process_set, splits=splits), [tensor]
-        )
+        return issue(self._start(Call(ALLTOALL, name, process_set, splits=splits), [tensor]))
 
     def reducescatter(
         self,
@@ -264,7 +267,7 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
     ) -> int:
         call = Call(REDUCESCATTER, name, process_set, op, None, prescale_factor, postscale_factor)
-        return start_one(self._framework, call, tensor)
+        return issue_single(self._start(call, [tensor]))
 
     def grouped_reducescatter(
         self,
@@ -289,7 +292,7 @@ class Collectives(Generic[T]):
         postscale_factor: float = 1.0,
     ) -> int:
         call = Call(REDUCESCATTER, name, process_set, op, None, prescale_factor, postscale_factor)
-        return start_group(self._framework, call, tensors)
+        return issue(self._start(call, tensors))
 
     def barrier(self, process_set: ProcessSet = global_process_set) -> None:
         """Returns once every member has called it. It does not wait for pending ops."""

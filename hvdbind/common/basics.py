@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -70,6 +71,9 @@ def _recognise(process_sets: list[ProcessSet]) -> None:
 
 def shutdown() -> None:
     """Leaves the job. `init()` may be called again afterwards."""
+    failing = hasattr(sys, "last_value")  # then the peers should hear of it at once
+    if job.running and not (job.running.inherited or failing):
+        job.running.flush()
     with _lock:
         ending, job.running = job.running, None
         if ending is None:

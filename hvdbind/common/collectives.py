@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from hvdbind.common import job, validation
@@ -26,32 +27,51 @@ class Call(NamedTuple):
     postscale: float = 1.0
     root_rank: Any = None
     splits: Any = None
+    hints: Mapping[str, Any] = MappingProxyType({})
 
 
-def start(
-    framework: Framework,
-    call: Call,
-    tensors: Sequence[Tensor],
-    in_place: bool = False,
-    blocking: bool = False,
-) -> Handle:
+def prepare(
+    framework: Framework, call: Call, tensors: Sequence[Tensor], in_place: bool = False
+) -> Request:
+    """Checks and names an op. Unnamed ops pair up in the order in which they are prepared."""
     current = job.connected()
     members = own_members(call.process_set)
     named = isinstance(call.name, str) and call.name != ""
     name = str(call.name) if named else current.next_name(members)
     try:
-        request = _request(framework, call, members, name, named, tensors, in_place)
-        return current.engine.submit(request, blocking)
+        return _request(framework, call, members, name, named, tensors, in_place)
     except Exception as error:
         if not named:  # the peers' op under this count must fail, not meet our next one
-            current.engine.refuse(members, name, f"{type(error).__name__}: {error}")
+            current.engine.refuse(members, None, name, f"{type(error).__name__}: {error}")
         raise
+
+
+def submit(request: Request, blocking: bool = False) -> Handle:
+    try:
+        return job.connected().engine.submit(request, blocking)
+    except Exception as error:
+        if not request.named:
+            withdraw(request, f"{type(error).__name__}: {error}")
+        raise
+
+
+def withdraw(request: Request, reason: str) -> None:
+    """Fails the peers' side of an op that was prepared and will not be submitted."""
+    if job.running:
+        kind = request.kind if request.named else None
+        job.running.engine.refuse(request.members, kind, request.name, reason)
+
+
+def start(
+    framework: Framework, call: Call, tensors: Sequence[Tensor], in_place: bool = False
+) -> Handle:
+    return submit(prepare(framework, call, tensors, in_place))
 
 
 def run(
     framework: Framework, call: Call, tensors: Sequence[Tensor], in_place: bool = False
 ) -> list[Tensor]:
-    return start(framework, call, tensors, in_place, True).wait()
+    return submit(prepare(framework, call, tensors, in_place), True).wait()
 
 
 def wait_for_all(starting: Iterable[Handle]) -> None:
@@ -93,7 +113,7 @@ def _request(
         validation.check_reduction(kind, specs, op, prescale, postscale)
     return Request(
         framework, kind, members, name, named, tuple(tensors), specs, in_place,
-        int(op), prescale, postscale, root, splits,
+        int(op), prescale, postscale, root, splits, call.hints,
     )  # fmt: skip
 
 
@@ -104,62 +124,7 @@ def join(device: int = -1) -> int:
     Horovod makes its zeros; the native engine needs none.
     """
     current = job.connected()
+    current.flush()
     last = current.engine.join(device)
     current.begin_epoch()
     return last
-
-
-class _Single(NamedTuple):
-    """A handle for a group of one, whose result is not a list."""
-
-    group: Handle
-
-    def poll(self) -> bool:
-        return self.group.poll()
-
-    def wait(self) -> Any:
-        return self.group.wait()[0]
-
-
-_handle_numbers = itertools.count(1)
-
-
-def start_group(
-    framework: Framework, call: Call, tensors: Sequence[Tensor], in_place: bool = False
-) -> int:
-    """Starts an op for which `synchronize` will return a tuple."""
-    return _issue(start(framework, call, tensors, in_place))
-
-
-def start_one(framework: Framework, call: Call, tensor: Tensor, in_place: bool = False) -> int:
-    return _issue(_Single(start(framework, call, [tensor], in_place)))
-
-
-def _issue(handle: Handle) -> int:
-    number = next(_handle_numbers)
-    job.current().handles[number] = handle
-    return number
-
-
-def poll(handle: int) -> bool:
-    """Whether `synchronize` would return without waiting."""
-    pending = job.connected().handles.get(handle)
-    if pending is None:
-        raise ValueError(f"Handle {handle!r} was not created or has been synchronized already.")
-    return pending.poll()
-
-
-def synchronize(handle: int) -> Any:
-    """Waits for an async op and returns its result. As in Horovod, a spent handle gives None."""
-    if not isinstance(handle, int):
-        raise TypeError(f"synchronize takes the handle of an async op, not {handle!r}.")
-    handles = job.connected().handles
-    pending = handles.get(handle)
-    if pending is None:
-        return None
-    try:
-        result = pending.wait()
-    finally:
-        if pending.poll():  # else a signal cut the wait short, and the caller may try again
-            handles.pop(handle, None)
-    return tuple(result) if isinstance(result, list) else result

@@ -7,10 +7,19 @@ import importlib.machinery
 import re
 from pathlib import Path
 
+import numpy
+
 from hvdbind import engines
 from hvdbind.contract import settings
 
-OLDEST_VERSIONS = {"torch": (2, 1), "numpy": (1, 21)}
+OLDEST_VERSIONS = {
+    "torch": (2, 1),
+    "tensorflow": (2, 15),
+    "keras": (2, 15),
+    "mxnet": (1, 9),
+    "numpy": (1, 21),
+}
+TOO_NEW_FOR_MXNET = (1, 24)  # the NumPy that removed the aliases it uses
 
 imported_frameworks: set[str] = set()
 
@@ -47,6 +56,8 @@ def framework_obstacle(framework: str) -> str | None:
     try:
         found = str(importlib.import_module(framework).__version__)
     except Exception as error:
+        if framework == "mxnet" and parse_version(numpy.__version__) >= TOO_NEW_FOR_MXNET:
+            remedy = f"NumPy {numpy.__version__} is too new for MXNet. {remedy} 'numpy<1.24'"
         return f"hvdbind.{framework} needs {framework}, which does not import ({error}). {remedy}"
     if parse_version(found) < oldest:
         return f"hvdbind.{framework} needs {requirement}, but {found} is installed. {remedy}"
@@ -58,6 +69,8 @@ def parse_version(text: str) -> tuple[int, ...]:
 
 
 def _engine_obstacle(framework: str) -> str | None:
+    if framework == "keras":
+        return None  # the binding of its backend has a check of its own
     asked = settings.engine()
     candidates = {"auto": ("native", "horovod"), "horovod": ("horovod",)}.get(asked, ("native",))
     problems = []

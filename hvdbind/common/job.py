@@ -6,6 +6,7 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Callable
 
 from hvdbind.contract.engine import Engine, Handle, Members
 from hvdbind.contract.errors import HorovodInternalError
@@ -18,9 +19,15 @@ class Job:
         self.process_sets: dict[int, Members] = {}
         self.handles: dict[int, Handle] = {}
         self.name_claims: dict[str, list[object]] = {}
+        self.backlogs: set[Callable[[], None]] = set()
         self.inherited = False  # true in a forked child, which must leave the engine alone
         self._epoch = 0
         self._counts: dict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
+
+    def flush(self) -> None:
+        """Waits for the ops that a framework has taken and has yet to see through."""
+        for wait in self.backlogs:
+            wait()
 
     def next_name(self, members: Members) -> str:
         """A name for an unnamed op. Each set counts its own, as non-members miss them."""

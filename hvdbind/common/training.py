@@ -7,14 +7,15 @@ import hashlib
 import warnings
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from hvdbind.common import job
-from hvdbind.common.collectives import Call
-from hvdbind.common.process_sets import ProcessSet
-from hvdbind.contract.ops import ALLREDUCE, OP_NAMES, Average
-
-T = TypeVar("T")
+from hvdbind.common.collectives import Call, run
+from hvdbind.common.process_sets import ProcessSet, members_of
+from hvdbind.contract.framework import Framework
+from hvdbind.contract.ops import ALLREDUCE, OP_NAMES, Average, Sum
 
 
 class GradientRule(NamedTuple):
@@ -35,9 +36,57 @@ class GradientRule(NamedTuple):
             raise ValueError(f"gradient_predivide_factor must be above 0, not {self.predivide}.")
         return self
 
+    def is_shared(self) -> bool:
+        """Whether this rank has anyone to reduce with. Raises for a set that is not registered."""
+        members_of(self.process_set)
+        return job.current().place.size > 1 and bool(self.process_set.included())
+
+    def add_up(self, framework: Framework, name: str | None, numbers: Sequence[int]) -> list[int]:
+        """Sums small numbers or flags over the ranks that train together."""
+        own = framework.from_numpy(np.array(numbers, np.int32))
+        (counts,) = run(framework, Call(ALLREDUCE, name, self.process_set, Sum), [own])
+        return list(framework.to_numpy(counts).tolist())
+
     def call(self, name: str | None) -> Call:
         factor = self.predivide
         return Call(ALLREDUCE, name, self.process_set, self.op, None, 1 / factor, factor)
+
+
+class Options(NamedTuple):
+    """The arguments that TensorFlow's and Keras's optimizers and tapes share."""
+
+    rule: GradientRule
+    groups: Any = None
+    devices: tuple[str, str] = ("", "")  # for dense and for sparse gradients
+    scale_local: bool = True
+    passes: int = 1
+    average_passes: bool = False
+
+
+class LocalVariables:
+    """Variables whose gradients stay on their rank. By identity, as tensors compare by value."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._variables: dict[int, object] = {}
+
+    def add(self, variable: object) -> None:
+        self._variables[id(variable)] = variable
+
+    def __contains__(self, variable: object) -> bool:
+        return id(variable) in self._variables
+
+    def factor(self) -> float:
+        """What their gradients are multiplied by, to match those that are averaged."""
+        options = self._options
+        return 1 / (options.rule.process_set.size() or 1) if options.scale_local else 1
+
+
+def weights_of(local_layers: Any) -> list[Any]:
+    layers = [local_layers] if hasattr(local_layers, "trainable_weights") else local_layers or ()
+    if not all(hasattr(layer, "trainable_weights") for layer in layers):
+        raise ValueError(f"local_layers takes Keras layers, not {local_layers!r}.")
+    return [weight for layer in layers for weight in layer.trainable_weights]
 
 
 def check_passes(passes: int) -> int:
@@ -63,13 +112,6 @@ def resolve_groups(num_groups: int, groups: Any) -> Any:
     if len(set(identities)) < len(identities):
         raise ValueError("A parameter can only appear once in groups.")
     return groups
-
-
-def split_list(items: Sequence[T], parts: int) -> list[Sequence[T]]:
-    """Runs of nearly equal length, the longer ones first."""
-    each, extra = divmod(len(items), parts)
-    ends = [part * each + min(part, extra) for part in range(parts + 1)]
-    return [items[start:end] for start, end in zip(ends, ends[1:])]
 
 
 def digest(description: object) -> str:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Callable, NamedTuple, Protocol
 
 from hvdbind.contract.framework import Framework, Spec, Tensor
 
@@ -43,6 +43,7 @@ class Request(NamedTuple):
     postscale: float
     root: int
     splits: tuple[int, ...]
+    hints: Mapping[str, Any]  # what only one framework's code understands, such as a priority
 
 
 class Handle(Protocol):
@@ -52,6 +53,13 @@ class Handle(Protocol):
         """One result for each tensor. An alltoall's is followed by the received splits."""
 
 
+class NotifyingHandle(Handle, Protocol):
+    """The native engine's, for a framework whose own scheduler must not be kept waiting."""
+
+    def when_done(self, callback: Callable[[], None]) -> None:
+        """Calls back once, from any thread. The callback must not wait for another op."""
+
+
 class Engine(Protocol):
     name: str
     place: Place
@@ -59,8 +67,8 @@ class Engine(Protocol):
     def submit(self, request: Request, blocking: bool) -> Handle:
         """`blocking` promises that the caller waits at once."""
 
-    def refuse(self, members: Members, name: str, reason: str) -> None:
-        """Tells the other members that this rank's unnamed op failed before submission."""
+    def refuse(self, members: Members, kind: str | None, name: str, reason: str) -> None:
+        """Tells the other members that this rank cannot submit an op. No `kind` means unnamed."""
 
     def join(self, device: int) -> int: ...
 

@@ -34,6 +34,10 @@ def engine() -> str:
     return name
 
 
+def horovod_xla_ops() -> bool:
+    return bool(_amount("HOROVOD_ENABLE_XLA_OPS", 0))
+
+
 def stall_limits() -> StallLimits:
     if _amount("HOROVOD_STALL_CHECK_DISABLE", 0):
         return StallLimits(math.inf, math.inf)

@@ -11,7 +11,8 @@ require("numpy")
 
 from hvdbind.common import *
 from hvdbind.common.api import Collectives
-from hvdbind.common.collectives import join, poll, synchronize
+from hvdbind.common.collectives import join
+from hvdbind.common.handles import poll, synchronize
 from hvdbind.numpy.adapter import NUMPY
 from hvdbind.numpy.compression import Compression
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import hvdbind
 from hvdbind.contract import settings
 
-FRAMEWORKS = ("torch", "numpy")
+FRAMEWORKS = ("torch", "tensorflow", "mxnet", "numpy")
 ENGINES = {"native": "shm", "horovod": "horovod"}
 
 _PROBE = """

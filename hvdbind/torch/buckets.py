@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hvdbind.common.training import split_list
-
-BUCKET_BYTES = 4 << 20
+from hvdbind.common.buckets import deal, natural_order
 
 
 def parameters_of(groups: Iterable[dict[str, Any]]) -> list[Tensor]:
@@ -40,36 +37,15 @@ def name_parameters(optimizer: torch.optim.Optimizer, named: Any) -> dict[Tensor
             "named_parameters was specified, but one or more model parameters were not named. "
             f"Name them too, or pass None. Their shapes: {unnamed}."
         )
-    return {p: names[p] for p in sorted(parameters, key=lambda p: _natural_order(names[p]))}
-
-
-def _natural_order(name: str) -> tuple[str, str]:
-    """Puts layer 10 after layer 9, so that a bucket's gradients come at about the same time."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(12), name), name
+    return {p: names[p] for p in sorted(parameters, key=lambda p: natural_order(names[p]))}
 
 
 def plan_buckets(parameters: Sequence[Tensor], groups: Any = None) -> list[Sequence[Tensor]]:
     """Frozen parameters go apart, where they do not hold up a bucket that could start."""
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    if isinstance(groups, int):
-        chosen = split_list(trainable, groups)
-    else:
-        group_of = {parameter: n for n, group in enumerate(groups or ()) for parameter in group}
-        members: dict[int, list[Tensor]] = {}
-        for parameter in filter(group_of.__contains__, trainable):
-            members.setdefault(group_of[parameter], []).append(parameter)
-        chosen = [*members.values(), *_by_size(p for p in trainable if p not in group_of)]
-    frozen = _by_size(parameter for parameter in parameters if not parameter.requires_grad)
-    return [bucket for bucket in (*chosen, *frozen) if bucket]
+    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+    return [*deal(trainable, groups, _nbytes), *deal(frozen, None, _nbytes)]
 
 
-def _by_size(parameters: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    filled = 0
-    for parameter in parameters:
-        bucket.append(parameter)
-        filled += parameter.numel() * parameter.element_size()
-        if filled >= BUCKET_BYTES:
-            yield bucket
-            bucket, filled = [], 0
-    yield bucket
+def _nbytes(parameter: Tensor) -> int:
+    return parameter.numel() * parameter.element_size()

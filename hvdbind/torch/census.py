@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from hvdbind.common.collectives import Call, run
-from hvdbind.common.process_sets import ProcessSet
-from hvdbind.contract.ops import ALLREDUCE, Sum
+from hvdbind.common.training import GradientRule
 from hvdbind.torch.adapter import TORCH
 
 
@@ -27,7 +24,7 @@ class Census(NamedTuple):
 
 def take_census(
     name: str,
-    process_set: ProcessSet,
+    rule: GradientRule,
     discarding: bool,
     edited: bool,
     launched: Sequence[bool],
@@ -36,9 +33,7 @@ def take_census(
     dense = [grad is not None and not grad.is_sparse for grad in grads]
     dims = [grad.sparse_dim() if grad is not None and grad.is_sparse else 0 for grad in grads]
     own = [1, discarding, edited, *launched, *dense, *dims, *map(bool, dims)]
-    ballot = torch.tensor(own, dtype=torch.int32, device="cpu")
-    run(TORCH, Call(ALLREDUCE, name, process_set, Sum), [ballot], in_place=True)
-    present, discarders, editors, *rest = ballot.tolist()
+    present, discarders, editors, *rest = rule.add_up(TORCH, name, own)
     buckets, n = len(launched), len(grads)
     dense_counts, dim_sums, sparse_counts = (rest[buckets + i * n :][:n] for i in range(3))
     sparse_dims = [count and total // count for total, count in zip(dim_sums, sparse_counts)]

@@ -5,8 +5,8 @@ from torch import Tensor
 from hvdbind.common import *  # noqa: F403 (programs also reach these names through this module)
 from hvdbind.common.api import Collectives
 from hvdbind.common.collectives import join as join
-from hvdbind.common.collectives import poll as poll
-from hvdbind.common.collectives import synchronize as synchronize
+from hvdbind.common.handles import poll as poll
+from hvdbind.common.handles import synchronize as synchronize
 from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.autograd import differentiable
 from hvdbind.torch.sparse import sparse_allreduce_async as sparse_allreduce_async

@@ -10,8 +10,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from hvdbind.common.basics import size
-from hvdbind.common.process_sets import ProcessSet, global_process_set, members_of
+from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.common.training import GradientRule, check_passes, resolve_groups
 from hvdbind.contract.ops import Adasum, Average
 from hvdbind.torch.buckets import name_parameters, parameters_of
@@ -59,8 +58,7 @@ def DistributedOptimizer(
 def _choose_steps(
     optimizer: Any, names: dict[Tensor, str], groups: Any, rule: GradientRule, passes: int
 ) -> LocalSteps:
-    members_of(rule.process_set)  # raises for a set that is not registered
-    if size() == 1 or not rule.process_set.included():
+    if not rule.is_shared():
         return LocalSteps()
     if rule.op == Adasum:
         return AdasumSteps(names, rule)
@@ -82,7 +80,7 @@ def _become_distributed(optimizer: Any) -> None:
 def _horovod_subclass(base: Any) -> type:
     """Lightning recognises a wrapped optimizer by "horovod" in the class's qualified name."""
 
-    class Distributed(base):  # type: ignore[misc]
+    class Distributed(base):
         _steps: LocalSteps
 
         def synchronize(self) -> None:

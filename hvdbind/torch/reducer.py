@@ -131,8 +131,7 @@ class GradientReducer:
         )
         launched = [index in self._launches for index in range(len(self._buckets))]
         own = [self._gradient(parameter) for parameter in self._bucket_of]
-        name, process_set = self.name("census"), self._rule.process_set
-        return take_census(name, process_set, discarding, edited, launched, own)
+        return take_census(self.name("census"), self._rule, discarding, edited, launched, own)
 
     def _drain(self, census: Census) -> None:
         """Completes what any rank has started, so that none of it meets the next round."""

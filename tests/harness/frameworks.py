@@ -59,4 +59,28 @@ class TorchKit(NumpyKit):
         return str(tensor.dtype).removeprefix("torch.")
 
 
-KITS = {kit.name: kit for kit in (NumpyKit, TorchKit)}
+class TensorFlowKit(NumpyKit):
+    name = "tensorflow"
+    dtypes = (*FLOATS, *INTEGERS, *UNSIGNED, *OTHERS)
+
+    def __init__(self):
+        import tensorflow as tf
+
+        # One thread, so that any op which blocks it shows up as a deadlock.
+        tf.config.threading.set_inter_op_parallelism_threads(1)
+        self.tf = tf
+        self.failure = tf.errors.FailedPreconditionError
+        self.duplicate = tf.errors.InvalidArgumentError
+
+    def tensor(self, values, dtype=None):
+        return self.tf.constant(np.array(values, dtype and self.tf.as_dtype(dtype).as_numpy_dtype))
+
+    def variable(self, values, dtype=None):
+        return self.tf.Variable(self.tensor(values, dtype))
+
+    def numpy(self, tensor):
+        array = np.asarray(tensor)
+        return array.astype("float32") if array.dtype.name == "bfloat16" else array
+
+
+KITS = {kit.name: kit for kit in (NumpyKit, TorchKit, TensorFlowKit)}

@@ -40,7 +40,7 @@ class HorovodEngine:
         handle: Handle = self._calls.submit(request, self._sets[request.members.id])
         return handle
 
-    def refuse(self, members: Members, name: str, reason: str) -> None:
+    def refuse(self, members: Members, kind: str | None, name: str, reason: str) -> None:
         """Horovod cannot pass this on. The name stays unused, so its stall warning gives it."""
 
     def join(self, device: int) -> int:

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from hvdbind.contract.engine import Request
+from hvdbind.contract.engine import Handle, Request
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Tensor
-from hvdbind.contract.ops import ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, BROADCAST
+from hvdbind.contract.ops import ALLREDUCE, BARRIER, BROADCAST
+from hvdbind.engines.horovod.calls import Finished, Part, call_part, in_request_order, parts_of
 
 
 @contextmanager
@@ -33,34 +34,22 @@ class Calls:
         with _our_errors():
             return int(self._horovod.join(device))
 
-    def submit(self, request: Request, process_set: Any) -> _Handle:
+    def submit(self, request: Request, process_set: Any) -> Handle:
+        in_place = request.in_place and request.kind in (ALLREDUCE, BROADCAST)
+
+        def find(name: str) -> Any:
+            return getattr(self._horovod, f"{name}_async{'_' * in_place}")
+
+        def start(part: Part) -> int:
+            tensors = [_acceptable(request.tensors[index]) for index in part.indices]
+            name = request.name + part.suffix
+            return int(call_part(find, request, tensors, name=name, process_set=process_set))
+
         with _our_errors():
             if request.kind == BARRIER:
                 self._horovod.barrier(process_set)
-                return _Handle(self._horovod, request, [])
-            tensors = [_acceptable(tensor) for tensor in request.tensors]
-            # Horovod takes a group to be all of the first tensor's type.
-            if len({(tensor.dtype, tensor.device) for tensor in tensors}) == 1:
-                parts = [(request.name, tensors)]
-            else:
-                parts = [(f"{request.name}.{i}", [tensor]) for i, tensor in enumerate(tensors)]
-            handles = [self._start(request, group, name, process_set) for name, group in parts]
-        return _Handle(self._horovod, request, handles)
-
-    def _start(self, request: Request, tensors: list[Tensor], name: str, process_set: Any) -> int:
-        options: dict[str, Any] = {"name": name, "process_set": process_set}
-        if request.kind == BROADCAST:
-            options["root_rank"] = request.root
-        elif request.kind == ALLTOALL:
-            options["splits"] = list(request.splits)
-        elif request.kind != ALLGATHER:
-            options["op"] = request.op
-            options["prescale_factor"] = request.prescale
-            options["postscale_factor"] = request.postscale
-        grouped = len(tensors) > 1
-        in_place = request.in_place and request.kind in (ALLREDUCE, BROADCAST)
-        function = f"{'grouped_' * grouped}{request.kind}_async{'_' * in_place}"
-        return int(getattr(self._horovod, function)(tensors if grouped else tensors[0], **options))
+                return Finished([])
+            return _Handle(self._horovod, request, list(map(start, parts_of(request))))
 
 
 def _acceptable(tensor: torch.Tensor) -> torch.Tensor:
@@ -94,12 +83,11 @@ class _Handle:
         for handle in handles:
             try:
                 with _our_errors():
-                    output = self._horovod.synchronize(handle)
-                outputs += output if isinstance(output, tuple) else [output]
+                    outputs.append(self._horovod.synchronize(handle))
             except HorovodInternalError as error:
                 self._error = error
         if handles and not self._error:
-            self._results = self._deliver(outputs)
+            self._results = self._deliver(in_request_order(parts_of(self._request), outputs))
 
     def _deliver(self, outputs: list[Tensor]) -> list[Tensor]:
         request = self._request

@@ -43,8 +43,8 @@ class NativeEngine:
         self._progress.submit(operation, blocking)
         return operation
 
-    def refuse(self, members: Members, name: str, reason: str) -> None:
-        self._progress.announce(((mask_of(members.ranks), UNNAMED, name), reason, (), None))
+    def refuse(self, members: Members, kind: str | None, name: str, reason: str) -> None:
+        self._progress.announce(((mask_of(members.ranks), kind or UNNAMED, name), reason, (), None))
 
     def join(self, device: int) -> int:
         """`device` is where Horovod makes a joined rank's zeros. Here none are needed."""

@@ -21,7 +21,7 @@ PAYLOAD_BYTES = 4096
 class Operation:
     """An op that moves no tensors, such as a join."""
 
-    __slots__ = ("_drive", "done", "error", "key", "results", "signature")
+    __slots__ = ("_callbacks", "_drive", "done", "error", "key", "results", "signature")
 
     def __init__(self, key: Key, signature: Signature, drive: Callable[[Operation], None]) -> None:
         self.key = key
@@ -30,6 +30,7 @@ class Operation:
         self.error: str | None = None
         self.results: list[Tensor] = []
         self._drive = drive
+        self._callbacks: list[Callable[[], None]] = []
 
     def arrival(self, alone: bool) -> Arrival:
         """`alone` says that no other op is being sent with it, so there is nothing to fuse."""
@@ -38,6 +39,22 @@ class Operation:
     def finish(self, error: str | None) -> None:
         self.error = error
         self.done = True
+        if self._callbacks:
+            self._notify()
+
+    def when_done(self, callback: Callable[[], None]) -> None:
+        self._callbacks.append(callback)
+        if self.done:
+            self._notify()
+
+    def _notify(self) -> None:
+        """Two threads may get here at once, and `pop` gives each callback to one of them."""
+        while True:
+            try:
+                callback = self._callbacks.pop()
+            except IndexError:
+                return
+            callback()
 
     def poll(self) -> bool:
         return self.done

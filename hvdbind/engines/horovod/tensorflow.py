@@ -1,0 +1,109 @@
+"""Requests as Horovod's own TensorFlow ops.
+
+Those ops block in eager code, and go by the name of their node, which eager code does not have. So
+a named op outside a graph gets a graph, a session and a thread to itself.
+"""
+
+from __future__ import annotations
+
+import re
+import threading
+from concurrent.futures import Future
+from types import ModuleType
+from typing import Any, Callable
+
+import numpy as np
+import tensorflow as tf
+
+from hvdbind.contract.engine import Handle, Request
+from hvdbind.contract.framework import Tensor
+from hvdbind.contract.ops import ALLREDUCE, BARRIER
+from hvdbind.engines.horovod.calls import Finished, call_part, in_request_order, parts_of
+
+
+class Calls:
+    def __init__(self, horovod: ModuleType) -> None:
+        self._ops = horovod.mpi_ops
+        self._in_flight: dict[str, object] = {}
+
+    def join(self, device: int) -> int:
+        return int(_run_graph(lambda: (self._ops.join(), {})))
+
+    def submit(self, request: Request, process_set: Any) -> Handle:
+        if request.kind == BARRIER:  # Horovod has none for TensorFlow
+            token, spec = np.zeros(1, np.int32), ("int32", (1,), "cpu")
+            request = request._replace(kind=ALLREDUCE, tensors=[token], specs=(spec,))
+        if "node" in request.hints:
+            return Finished(self._build(request, process_set, **request.hints["node"]))
+        if not request.named and all(map(tf.is_tensor, request.tensors)):
+            return _Outcome(lambda: self._build(request, process_set, name=None)).here()
+        return self._start_by_name(request, process_set)
+
+    def _start_by_name(self, request: Request, process_set: Any) -> Handle:
+        escaped = re.sub("[^A-Za-z0-9.]", lambda found: f"_{ord(found[0]):x}_", request.name)
+        name = f"{request.kind}.{request.members.id}.{escaped}"
+        if self._in_flight.setdefault(name, request) is not request:
+            raise ValueError(f"Duplicate name: {request.kind} {request.name!r} is still in flight.")
+        values = [np.asarray(tensor) for tensor in request.tensors]
+
+        def build() -> tuple[list[Tensor], dict[Tensor, Any]]:
+            inputs = [tf.compat.v1.placeholder(value.dtype, value.shape) for value in values]
+            outputs = self._build(request._replace(tensors=inputs), process_set, name)
+            return outputs, dict(zip(inputs, values))
+
+        def work() -> list[Tensor]:
+            try:
+                return list(map(np.asarray, _run_graph(build)))
+            finally:
+                del self._in_flight[name]
+
+        return _Outcome(work).in_background()
+
+    def _build(
+        self, request: Request, process_set: Any, name: str | None, **options: Any
+    ) -> list[Tensor]:
+        def find(function: str) -> Any:
+            return getattr(self._ops, function, None) or getattr(self._ops, f"_{function}")
+
+        parts, outputs = parts_of(request), []
+        for part in parts:
+            tensors = [_widened(request.tensors[index]) for index in part.indices]
+            options.update(name=name and name + part.suffix, process_set=process_set)
+            outputs.append(call_part(find, request, tensors, **options))
+        results = in_request_order(parts, outputs)
+        narrowed = [tf.cast(r, t.dtype.base_dtype) for r, t in zip(results, request.tensors)]
+        return narrowed + results[len(narrowed) :]
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
+
+
+def _run_graph(build: Callable[[], tuple[Any, dict[Tensor, Any]]]) -> Any:
+    """On the calling thread, and without claiming a GPU's memory."""
+    config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+        return session.run(*build())
+
+
+class _Outcome:
+    def __init__(self, work: Callable[[], list[Tensor]]) -> None:
+        self._work = work
+        self._future: Future[list[Tensor]] = Future()
+
+    def here(self) -> _Outcome:
+        try:
+            self._future.set_result(self._work())
+        except Exception as error:
+            self._future.set_exception(error)
+        return self
+
+    def in_background(self) -> _Outcome:
+        threading.Thread(target=self.here, daemon=True).start()
+        return self
+
+    def poll(self) -> bool:
+        return self._future.done()
+
+    def wait(self) -> list[Tensor]:
+        return self._future.result()

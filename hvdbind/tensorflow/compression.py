@@ -1,0 +1,20 @@
+"""Gradient compression for TensorFlow."""
+
+import tensorflow as tf
+
+from hvdbind.common.compression import Compressor, NoneCompressor, casting_compressor
+
+__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+
+FP16Compressor, BF16Compressor = (
+    casting_compressor(name, dtype, lambda tensor: tf.as_dtype(tensor.dtype).is_floating, tf.cast)
+    for name, dtype in [("FP16Compressor", tf.float16), ("BF16Compressor", tf.bfloat16)]
+)
+
+
+class Compression:
+    """The choices for a `compression` argument."""
+
+    none = NoneCompressor
+    fp16 = FP16Compressor
+    bf16 = BF16Compressor

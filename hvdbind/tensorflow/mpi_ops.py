@@ -1,0 +1,263 @@
+"""The collectives on TensorFlow's tensors, in eager code, `tf.function` and TF1 graphs.
+
+In place means a variable, and handles are for eager code. In a graph a name includes its name
+scope, unless `ignore_name_scope` is given.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from hvdbind.common import *  # noqa: F403 (programs also reach these names through this module)
+from hvdbind.common import collectives
+from hvdbind.common.api import Collectives
+from hvdbind.common.collectives import Call
+from hvdbind.common.handles import poll as poll
+from hvdbind.common.handles import synchronize as synchronize
+from hvdbind.common.process_sets import ProcessSet, global_process_set
+from hvdbind.contract.engine import Handle
+from hvdbind.contract.framework import Tensor
+from hvdbind.contract.ops import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BARRIER,
+    BROADCAST,
+    REDUCESCATTER,
+    Average,
+)
+from hvdbind.tensorflow import eager, graph
+from hvdbind.tensorflow.adapter import TENSORFLOW
+from hvdbind.tensorflow.compression import Compression
+from hvdbind.tensorflow.errors import as_tensorflow_errors
+from hvdbind.tensorflow.gradients import as_tensors, differentiable, plain
+from hvdbind.tensorflow.place_ops import *  # noqa: F403
+from hvdbind.tensorflow.reductions import Devices, reduce_dense, reduce_mixed
+
+
+class _TensorFlowCollectives(Collectives[Tensor]):
+    def _overwrite(self, call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
+        results = plain(call, _variables(tensors))
+        assigned = [variable.assign(result) for variable, result in zip(tensors, results)]
+        return list(tensors) if tf.executing_eagerly() else assigned
+
+    def _start(self, call: Call, tensors: Sequence[Tensor], in_place: bool = False) -> Handle:
+        if not tf.executing_eagerly():
+            raise RuntimeError(
+                "Handles are for eager code. In a graph, call the blocking form: "
+                "ops that do not depend on each other overlap by themselves."
+            )
+        return eager.start(call, as_tensors(tensors), _variables(tensors) if in_place else ())
+
+
+def _variables(values: Sequence[Tensor]) -> Sequence[Tensor]:
+    if not all(hasattr(value, "assign") for value in values):
+        raise TypeError(
+            "An op in place takes variables. For tensors, drop the trailing underscore."
+        )
+    return values
+
+
+def _scoping(ignore_name_scope: bool) -> dict[str, bool]:
+    return {"ignore_name_scope": ignore_name_scope}
+
+
+_ops = _TensorFlowCollectives(TENSORFLOW)
+
+allreduce_ = _ops.allreduce_
+allreduce_async = _ops.allreduce_async
+allreduce_async_ = _ops.allreduce_async_
+grouped_allreduce_ = _ops.grouped_allreduce_
+grouped_allreduce_async = _ops.grouped_allreduce_async
+grouped_allreduce_async_ = _ops.grouped_allreduce_async_
+allgather_async = _ops.allgather_async
+grouped_allgather_async = _ops.grouped_allgather_async
+broadcast_async = _ops.broadcast_async
+broadcast_async_ = _ops.broadcast_async_
+alltoall_async = _ops.alltoall_async
+reducescatter_async = _ops.reducescatter_async
+grouped_reducescatter_async = _ops.grouped_reducescatter_async
+
+
+def allreduce(
+    tensor: Tensor,
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+) -> Tensor:
+    """Also takes IndexedSlices, whose rows it gathers."""
+    call = Call(
+        ALLREDUCE,
+        name,
+        process_set,
+        op,
+        average,
+        prescale_factor,
+        postscale_factor,
+        hints=_scoping(ignore_name_scope),
+    )
+    return reduce_mixed(call, [tensor], compression, Devices(device_dense, device_sparse))[0]
+
+
+def grouped_allreduce(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    name: str | None = None,
+) -> list[Tensor]:
+    call = Call(
+        ALLREDUCE,
+        name,
+        process_set,
+        op,
+        average,
+        prescale_factor,
+        postscale_factor,
+        hints=_scoping(ignore_name_scope),
+    )
+    devices = Devices(device_dense, device_sparse)
+    return [] if _is_empty(tensors) else reduce_mixed(call, tensors, compression, devices)
+
+
+def reducescatter(
+    tensor: Tensor,
+    device_dense: str = "",
+    compression: Any = Compression.none,
+    op: int = Average,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Tensor:
+    call = Call(
+        REDUCESCATTER,
+        name,
+        process_set,
+        op,
+        None,
+        prescale_factor,
+        postscale_factor,
+        hints=_scoping(ignore_name_scope),
+    )
+    return reduce_dense(call, [tensor], compression, device_dense)[0]
+
+
+def grouped_reducescatter(
+    tensors: Sequence[Tensor],
+    device_dense: str = "",
+    compression: Any = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+) -> list[Tensor]:
+    call = Call(
+        REDUCESCATTER,
+        name,
+        process_set,
+        op,
+        None,
+        prescale_factor,
+        postscale_factor,
+        hints=_scoping(ignore_name_scope),
+    )
+    return [] if _is_empty(tensors) else reduce_dense(call, tensors, compression, device_dense)
+
+
+def _is_empty(tensors: Any) -> bool:
+    return isinstance(tensors, (list, tuple)) and not tensors
+
+
+def allgather(
+    tensor: Tensor,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
+
+
+def grouped_allgather(
+    tensors: Sequence[Tensor],
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    return differentiable(
+        Call(ALLGATHER, name, process_set, hints=_scoping(ignore_name_scope)), tensors
+    )
+
+
+def broadcast(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    call = Call(
+        BROADCAST, name, process_set, root_rank=root_rank, hints=_scoping(ignore_name_scope)
+    )
+    return differentiable(call, [tensor])[0]
+
+
+def broadcast_(
+    variables: Tensor | Sequence[Tensor],
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Takes a list of variables, as in Horovod, or one."""
+    call = Call(BROADCAST, name, process_set, root_rank=root_rank)
+    if isinstance(variables, (list, tuple)):
+        return _ops._overwrite(call, variables)
+    return _ops._overwrite(call, [variables])[0]
+
+
+def alltoall(
+    tensor: Tensor,
+    splits: Any = None,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Given `splits`, also returns the counts received."""
+    call = Call(ALLTOALL, name, process_set, splits=splits, hints=_scoping(ignore_name_scope))
+    output, received = differentiable(call, [tensor])
+    return output if splits is None else (output, received)
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> Any:
+    """In a graph, returns the op."""
+    if not tf.executing_eagerly():
+        return graph.barrier(process_set)
+    eager.start(Call(BARRIER, None, process_set), (), blocking=True).wait()
+    return None
+
+
+def join(device: int = -1) -> Tensor:
+    """Returns the last rank to join, as a tensor. `device` has no effect in TensorFlow."""
+    if not tf.executing_eagerly():
+        return graph.join()
+    with as_tensorflow_errors():
+        return tf.constant(collectives.join())

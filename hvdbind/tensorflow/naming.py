@@ -1,0 +1,59 @@
+"""Names and order for the native engine's graph ops.
+
+A name must not depend on what else a rank has traced, so it leaves out the counters that
+TensorFlow and Keras append to theirs, and counts only within the op's own graph.
+
+Names then repeat, as when a function is called twice. TensorFlow runs the ops that write to a
+resource in program order, across calls and loops, so each name has a resource, its token, that its
+ops claim to write. Ops with different names are free to run in any order. Every op also reads one
+common token, the fence, which a join or a barrier writes.
+"""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections import Counter
+from functools import cache
+from typing import Any
+
+import tensorflow as tf
+
+from hvdbind.common.collectives import Call
+from hvdbind.contract.framework import Tensor
+
+_uses: weakref.WeakKeyDictionary[Any, Counter[object]] = weakref.WeakKeyDictionary()
+
+
+def has_program_order() -> bool:
+    """False in TF1, where only data and explicit dependencies order ops."""
+    return bool(tf.compat.v1.executing_eagerly_outside_functions())
+
+
+def graph_name(call: Call, first: Tensor) -> str:
+    graph = tf.compat.v1.get_default_graph()
+    if call.name:
+        scope = "" if call.hints.get("ignore_name_scope") else tf.get_current_name_scope()
+        name = f"{_without_counters(scope)}/{call.name}" if scope else call.name
+    else:
+        name = "noname" if has_program_order() else f"noname.{_without_counters(first.name)}"
+    if call.name and has_program_order():
+        return name
+    while not has_program_order() and hasattr(graph, "outer_graph"):
+        graph = graph.outer_graph
+    uses, key = (
+        _uses.setdefault(graph, Counter()),
+        (call.kind, call.process_set.process_set_id, name),
+    )
+    uses[key] += 1
+    return name if uses[key] == 1 else f"{name}#{uses[key]}"
+
+
+def _without_counters(path: str) -> str:
+    return re.sub(r"_\d+(?=[/:]|$)", "", path)
+
+
+@cache
+def token(*key: object) -> Tensor:
+    with tf.init_scope(), tf.device("CPU:0"):
+        return tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=[], shared_name=f"hvdbind{key}")

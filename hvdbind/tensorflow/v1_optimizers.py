@@ -1,0 +1,101 @@
+"""Wrappers for `tf.compat.v1.train.Optimizer`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from hvdbind.common.training import Options
+from hvdbind.tensorflow.accumulation import Accumulator, counter_and_zeros, either
+from hvdbind.tensorflow.reducer import Reducer
+
+
+class _Wrapper(tf.compat.v1.train.Optimizer):
+    def __init__(
+        self, optimizer: Any, name: str | None, use_locking: bool, options: Options
+    ) -> None:
+        super().__init__(use_locking, name or f"Distributed{type(optimizer).__name__}")
+        self._optimizer = optimizer
+        self._reducer = Reducer(options)
+        self._accumulator = Accumulator(self._reducer, options)
+        self._passes = options.passes
+        self.process_set = options.rule.process_set
+
+    def register_local_var(self, var: Any) -> None:
+        """Keeps a variable's gradient on this rank."""
+        self._reducer.local.add(var)
+
+    def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
+        return self._optimizer.compute_gradients(*args, **kwargs)
+
+    def get_slot(self, var: Any, name: str) -> Any:
+        return self._optimizer.get_slot(var, name)
+
+    def get_slot_names(self) -> Any:
+        return self._optimizer.get_slot_names()
+
+    def variables(self) -> Any:
+        return self._optimizer.variables()
+
+
+class ReducingOptimizer(_Wrapper):
+    """Reduces in `compute_gradients`, so that a program may clip what it returns."""
+
+    _due: Any = None
+
+    def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
+        grads, variables = zip(*super().compute_gradients(*args, **kwargs))
+        if self._passes == 1:
+            return list(zip(self._reducer.reduce(grads, variables), variables))
+        sums, self._due = self._accumulator.add(grads, variables)
+        return list(zip(sums, variables))
+
+    def apply_gradients(
+        self, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None
+    ) -> Any:
+        pairs = list(grads_and_vars)
+        if self._due is None:
+            return self._optimizer.apply_gradients(pairs, global_step, name)
+        # A pass that is not due must still run, though the branch that it takes needs no gradient.
+        with tf.control_dependencies([grad for grad, _ in pairs if grad is not None]):
+            return either(
+                tf.identity(self._due),
+                lambda: self._optimizer.apply_gradients(pairs, global_step, name),
+                lambda: None if global_step is None else tf.compat.v1.assign_add(global_step, 1),
+            )
+
+
+class AdasumOptimizer(_Wrapper):
+    """Takes `passes` local steps, then combines the ranks' changes to the weights."""
+
+    _state: tuple[Any, list[Any]] | None = None
+
+    def apply_gradients(
+        self, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None
+    ) -> Any:
+        pairs = list(grads_and_vars)
+        weights = [variable for grad, variable in pairs if grad is not None]
+        count, starts = self._state_for(weights)
+
+        def remember() -> Any:
+            return [start.assign(weight) for start, weight in zip(starts, weights)]
+
+        def combine() -> Any:
+            changes = [w.read_value() - start for w, start in zip(weights, starts)]
+            combined = self._reducer.reduce(changes, weights)
+            return [w.assign(start + change) for w, start, change in zip(weights, starts, combined)]
+
+        taken = tf.identity(count.assign_add(1))
+        with tf.control_dependencies(
+            [either(tf.equal((taken - 1) % self._passes, 0), remember, list)]
+        ):
+            step = self._optimizer.apply_gradients(pairs, global_step, name)
+        with tf.control_dependencies([step]):
+            return either(tf.equal(taken % self._passes, 0), combine, list)
+
+    def _state_for(self, weights: list[Any]) -> tuple[Any, list[Any]]:
+        if self._state is None:
+            self._state = counter_and_zeros(weights)
+        return self._state
