@@ -49,7 +49,8 @@ class GradientRule(NamedTuple):
 
     def call(self, name: str | None) -> Call:
         factor = self.predivide
-        return Call(ALLREDUCE, name, self.process_set, self.op, None, 1 / factor, factor)
+        scale_back = factor if self.op == Average else 1.0
+        return Call(ALLREDUCE, name, self.process_set, self.op, None, 1 / factor, scale_back)
 
 
 class Options(NamedTuple):

@@ -23,6 +23,11 @@ def resolve_op(op: int | None, average: bool | None) -> int:
     return Average if average else Sum
 
 
+def is_empty(group: Any) -> bool:
+    """Outside torch, Horovod answers an empty group with an empty list."""
+    return isinstance(group, (list, tuple)) and not group
+
+
 def check_dtypes(specs: Sequence[Spec]) -> None:
     for dtype, _, _ in specs:
         if dtype not in ITEM_BYTES:
@@ -70,7 +75,8 @@ def parse_root(root_rank: Any, members: Members) -> int:
 def parse_splits(splits: Any, rows: int, members: Members) -> tuple[int, ...]:
     size = len(members.ranks)
     try:
-        listed = splits.tolist() if hasattr(splits, "tolist") else splits
+        listed = splits.asnumpy() if hasattr(splits, "asnumpy") else splits  # MXNet's
+        listed = listed.tolist() if hasattr(listed, "tolist") else listed
         counts = () if listed is None else tuple(map(operator.index, listed))
     except TypeError:
         raise ValueError(f"splits must be a flat sequence of integers, not {splits!r}.") from None

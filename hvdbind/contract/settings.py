@@ -34,6 +34,11 @@ def engine() -> str:
     return name
 
 
+def wants_legacy_keras() -> bool:
+    """By the variable that makes `tf.keras` mean Keras 2."""
+    return os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")
+
+
 def horovod_xla_ops() -> bool:
     return bool(_amount("HOROVOD_ENABLE_XLA_OPS", 0))
 

@@ -18,6 +18,7 @@ from hvdbind.common.collectives import Call
 from hvdbind.common.handles import poll as poll
 from hvdbind.common.handles import synchronize as synchronize
 from hvdbind.common.process_sets import ProcessSet, global_process_set
+from hvdbind.common.validation import is_empty
 from hvdbind.contract.engine import Handle
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import (
@@ -133,7 +134,7 @@ def grouped_allreduce(
         hints=_scoping(ignore_name_scope),
     )
     devices = Devices(device_dense, device_sparse)
-    return [] if _is_empty(tensors) else reduce_mixed(call, tensors, compression, devices)
+    return [] if is_empty(tensors) else reduce_mixed(call, tensors, compression, devices)
 
 
 def reducescatter(
@@ -181,11 +182,7 @@ def grouped_reducescatter(
         postscale_factor,
         hints=_scoping(ignore_name_scope),
     )
-    return [] if _is_empty(tensors) else reduce_dense(call, tensors, compression, device_dense)
-
-
-def _is_empty(tensors: Any) -> bool:
-    return isinstance(tensors, (list, tuple)) and not tensors
+    return [] if is_empty(tensors) else reduce_dense(call, tensors, compression, device_dense)
 
 
 def allgather(

@@ -83,4 +83,26 @@ class TensorFlowKit(NumpyKit):
         return array.astype("float32") if array.dtype.name == "bfloat16" else array
 
 
-KITS = {kit.name: kit for kit in (NumpyKit, TorchKit, TensorFlowKit)}
+class MXNetKit(NumpyKit):
+    name = "mxnet"
+    dtypes = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")
+
+    def __init__(self):
+        import mxnet as mx
+
+        mx.set_np_shape(True)  # or there would be no scalars and no empty arrays
+        self.mx = mx
+        self.failure = mx.MXNetError
+
+    def tensor(self, values, dtype=None):
+        array = np.array(values, dtype)
+        return self.mx.nd.array(array, dtype=array.dtype)
+
+    def numpy(self, tensor):
+        return tensor.asnumpy()
+
+    def dtype(self, tensor):
+        return np.dtype(tensor.dtype).name
+
+
+KITS = {kit.name: kit for kit in (NumpyKit, TorchKit, TensorFlowKit, MXNetKit)}

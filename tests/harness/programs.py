@@ -17,7 +17,7 @@ TESTS = Path(__file__).parent.parent
 ROOT = TESTS.parent
 SCRIPTS = sysconfig.get_path("scripts")
 HVDRUN = [sys.executable, "-m", "hvdbind.runner"]
-TIME_LIMIT = 120
+TIME_LIMIT = int(os.environ.get("TEST_TIME_LIMIT", 120))
 
 
 def environment(**extra):

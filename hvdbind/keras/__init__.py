@@ -1,0 +1,42 @@
+"""`import hvdbind.keras as hvd` in place of `import horovod.keras as hvd`.
+
+The collectives that Keras has no form of its own for are those of its backend's binding.
+"""
+
+from typing import Any
+
+from hvdbind import common
+from hvdbind.common import *
+from hvdbind.keras import callbacks
+from hvdbind.keras.functions import (
+    allgather,
+    allreduce,
+    broadcast,
+    broadcast_global_variables,
+    load_model,
+    reducescatter,
+)
+from hvdbind.keras.library import backend as _backend
+from hvdbind.keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer
+
+Compression = _backend.hvd.Compression
+
+__all__ = [
+    "Compression",
+    "DistributedOptimizer",
+    "PartialDistributedOptimizer",
+    "allgather",
+    "allreduce",
+    "broadcast",
+    "broadcast_global_variables",
+    "callbacks",
+    "load_model",
+    "reducescatter",
+]
+__all__ += common.__all__
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _backend.hvd.__all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_backend.hvd, name)

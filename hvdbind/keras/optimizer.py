@@ -1,0 +1,90 @@
+"""DistributedOptimizer for Keras 2 and 3."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from hvdbind.common.compression import NoneCompressor
+from hvdbind.common.process_sets import ProcessSet, global_process_set
+from hvdbind.common.training import GradientRule, Options, check_passes, resolve_groups, weights_of
+from hvdbind.contract.ops import Average, Sum
+from hvdbind.keras import hooks
+from hvdbind.keras.distribution import Distribution
+from hvdbind.keras.library import support_for
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = NoneCompressor,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = Average,
+    num_groups: int = 0,
+    groups: Any = None,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """Makes `optimizer` reduce its gradients over the ranks, and returns it with its state.
+
+    `name` has no effect: Horovod puts it in the names of its ops, and ours need none.
+    """
+    rule = GradientRule(op, gradient_predivide_factor, process_set, compression, sparse_as_dense)
+    options = Options(
+        rule.check(), resolve_groups(num_groups, groups), (device_dense, device_sparse),
+        scale_local_gradients, check_passes(backward_passes_per_step), average_aggregated_gradients,
+    )  # fmt: skip
+    return distribute(optimizer, options)
+
+
+def PartialDistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = NoneCompressor,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: int = Average,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """The same, but the gradients of `local_layers`, which must be built, stay on their rank."""
+    weights = weights_of(local_layers)
+    optimizer = DistributedOptimizer(
+        optimizer, name, device_dense, device_sparse, compression, sparse_as_dense,
+        gradient_predivide_factor, op, 0, groups, 1, False, process_set, scale_local_gradients,
+    )  # fmt: skip
+    for weight in weights:
+        optimizer.register_local_var(weight)
+    return optimizer
+
+
+def distribute(optimizer: Any, options: Options) -> Any:
+    keras = _keras_of(optimizer)
+    if options.rule.op not in (Average, Sum):
+        raise ValueError("With Keras, op currently only supports Average and Sum.")
+    if options.passes > 1 and getattr(optimizer, "gradient_accumulation_steps", None):
+        raise ValueError("Use backward_passes_per_step or gradient_accumulation_steps, not both.")
+    if "_hvdbind" in vars(optimizer):  # as in Horovod, one optimizer can serve as a model for two
+        optimizer = type(optimizer).from_config(optimizer.get_config())
+    else:
+        optimizer.__class__ = hooks.distributed_subclass(optimizer.__class__)
+    optimizer._hvdbind = Distribution(support_for(keras).Steps(options), options)
+    hooks.adapt_keras(keras)
+    return optimizer
+
+
+def _keras_of(optimizer: Any) -> Any:
+    for ancestor in reversed(type(optimizer).__mro__):
+        package = ancestor.__module__.partition(".")[0]
+        if package in ("keras", "tf_keras") and hasattr(optimizer, "apply_gradients"):
+            return importlib.import_module(package)
+    raise TypeError(f"Expected an optimizer of Keras or of TF1, not {type(optimizer).__name__}.")

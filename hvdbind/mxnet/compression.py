@@ -1,0 +1,21 @@
+"""Gradient compression for MXNet."""
+
+import numpy as np
+
+from hvdbind.common.compression import Compressor, NoneCompressor, casting_compressor
+
+__all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+
+FP16Compressor = casting_compressor(
+    "FP16Compressor",
+    np.float16,
+    lambda array: np.dtype(array.dtype).kind == "f",
+    lambda array, dtype: array.astype(dtype, copy=False),
+)
+
+
+class Compression:
+    """The choices for a `compression` argument."""
+
+    none = NoneCompressor
+    fp16 = FP16Compressor

@@ -1,0 +1,47 @@
+"""Sharing parameters between ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import mxnet as mx
+
+from hvdbind.common.basics import size
+from hvdbind.contract.framework import Tensor
+from hvdbind.mxnet.mpi_ops import allgather_object as allgather_object
+from hvdbind.mxnet.mpi_ops import broadcast_
+from hvdbind.mxnet.mpi_ops import broadcast_object as broadcast_object
+
+
+def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = None) -> None:
+    """Overwrites `collect_params()`, or a Module's dict of arrays, with the root's.
+
+    A parameter whose initialisation is deferred is broadcast when that happens.
+    """
+    if not isinstance(params, (dict, mx.gluon.ParameterDict)):
+        raise ValueError(f"params must be a dict or a ParameterDict, not {type(params).__name__}.")
+    if size() == 1:
+        return
+    for key, entry in params.items():
+        name = f"{prefix or ''}{key}"
+        try:
+            is_parameter = isinstance(entry, mx.gluon.Parameter)
+            _broadcast(entry.list_data() if is_parameter else [entry], root_rank, name)
+        except mx.gluon.parameter.DeferredInitializationError:
+            _broadcast_when_initialised(entry, root_rank, name)
+
+
+def _broadcast(copies: list[Tensor], root_rank: int, name: str) -> None:
+    """`copies` has the array on each of a parameter's devices."""
+    broadcast_(copies[0], root_rank, name)
+    for copy in copies[1:]:
+        copies[0].copyto(copy)
+
+
+def _broadcast_when_initialised(parameter: Any, root_rank: int, name: str) -> None:
+    def initialise(*args: Any, **kwargs: Any) -> None:
+        del parameter._init_impl  # once only: a later load or change of device is this rank's own
+        parameter._init_impl(*args, **kwargs)
+        _broadcast(parameter.list_data(), root_rank, name)
+
+    parameter._init_impl = initialise

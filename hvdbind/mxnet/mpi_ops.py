@@ -1,0 +1,226 @@
+"""The collectives on MXNet's arrays.
+
+An allreduce or broadcast returns at once, like any MXNet op, and raises MXNetError when its output
+is read if it failed. The others wait, since the shapes of their results depend on the other ranks.
+Of the ops that are ready, MXNet starts those with a higher `priority` first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from hvdbind.common import *  # noqa: F403 (programs also reach these names through this module)
+from hvdbind.common.api import Collectives
+from hvdbind.common.collectives import Call
+from hvdbind.common.collectives import join as join
+from hvdbind.common.compression import compressed
+from hvdbind.common.handles import poll as poll
+from hvdbind.common.handles import synchronize as synchronize
+from hvdbind.common.process_sets import ProcessSet, global_process_set
+from hvdbind.common.validation import is_empty
+from hvdbind.contract.engine import Handle
+from hvdbind.contract.framework import Tensor
+from hvdbind.contract.ops import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, Average
+from hvdbind.mxnet.adapter import MXNET
+from hvdbind.mxnet.compression import Compression
+from hvdbind.mxnet.dispatch import Pending, enqueue
+
+
+class _MXNetCollectives(Collectives[Tensor]):
+    def _start(self, call: Call, tensors: Sequence[Tensor], in_place: bool = False) -> Handle:
+        return Pending(call, tensors, in_place)
+
+
+_ops = _MXNetCollectives(MXNET)
+
+allreduce_async = _ops.allreduce_async
+allreduce_async_ = _ops.allreduce_async_
+grouped_allreduce_async = _ops.grouped_allreduce_async
+grouped_allreduce_async_ = _ops.grouped_allreduce_async_
+allgather_async = _ops.allgather_async
+grouped_allgather_async = _ops.grouped_allgather_async
+broadcast_async = _ops.broadcast_async
+broadcast_async_ = _ops.broadcast_async_
+alltoall_async = _ops.alltoall_async
+reducescatter_async = _ops.reducescatter_async
+grouped_reducescatter_async = _ops.grouped_reducescatter_async
+barrier = _ops.barrier
+broadcast_object = _ops.broadcast_object
+allgather_object = _ops.allgather_object
+
+
+def allreduce(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    priority: int = 0,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    op: int | None = None,
+    compression: Any = Compression.none,
+) -> Tensor:
+    return grouped_allreduce(
+        [tensor],
+        average,
+        name,
+        priority,
+        prescale_factor,
+        postscale_factor,
+        process_set,
+        op,
+        compression,
+    )[0]
+
+
+def allreduce_(
+    tensor: Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    priority: int = 0,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    op: int | None = None,
+) -> Tensor:
+    return grouped_allreduce_(
+        [tensor], average, name, priority, prescale_factor, postscale_factor, process_set, op
+    )[0]
+
+
+def grouped_allreduce(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    priority: int = 0,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    op: int | None = None,
+    compression: Any = Compression.none,
+) -> list[Tensor]:
+    call = Call(
+        ALLREDUCE,
+        name,
+        process_set,
+        op,
+        average,
+        prescale_factor,
+        postscale_factor,
+        hints={"priority": priority},
+    )
+    return [] if is_empty(tensors) else compressed(compression, partial(enqueue, call), tensors)
+
+
+def grouped_allreduce_(
+    tensors: Sequence[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    priority: int = 0,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    op: int | None = None,
+) -> list[Tensor]:
+    call = Call(
+        ALLREDUCE,
+        name,
+        process_set,
+        op,
+        average,
+        prescale_factor,
+        postscale_factor,
+        hints={"priority": priority},
+    )
+    return [] if is_empty(tensors) else enqueue(call, tensors, in_place=True)
+
+
+def allgather(
+    tensor: Tensor,
+    name: str | None = None,
+    priority: int = 0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    return grouped_allgather([tensor], name, priority, process_set)[0]
+
+
+def grouped_allgather(
+    tensors: Sequence[Tensor],
+    name: str | None = None,
+    priority: int = 0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    return enqueue(Call(ALLGATHER, name, process_set, hints={"priority": priority}), tensors)
+
+
+def broadcast(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    priority: int = 0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    call = Call(BROADCAST, name, process_set, root_rank=root_rank, hints={"priority": priority})
+    return enqueue(call, [tensor])[0]
+
+
+def broadcast_(
+    tensor: Tensor,
+    root_rank: int,
+    name: str | None = None,
+    priority: int = 0,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    call = Call(BROADCAST, name, process_set, root_rank=root_rank, hints={"priority": priority})
+    return enqueue(call, [tensor], in_place=True)[0]
+
+
+def alltoall(
+    tensor: Tensor,
+    splits: Any = None,
+    name: str | None = None,
+    priority: int = 0,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Given `splits`, also returns the counts received."""
+    call = Call(ALLTOALL, name, process_set, splits=splits, hints={"priority": priority})
+    output, received = enqueue(call, [tensor])
+    return output if splits is None else (output, received)
+
+
+def reducescatter(
+    tensor: Tensor,
+    op: int = Average,
+    name: str | None = None,
+    priority: int = 0,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Tensor:
+    return grouped_reducescatter(
+        [tensor], op, name, priority, process_set, prescale_factor, postscale_factor
+    )[0]
+
+
+def grouped_reducescatter(
+    tensors: Sequence[Tensor],
+    op: int = Average,
+    name: str | None = None,
+    priority: int = 0,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Tensor]:
+    call = Call(
+        REDUCESCATTER,
+        name,
+        process_set,
+        op,
+        None,
+        prescale_factor,
+        postscale_factor,
+        hints={"priority": priority},
+    )
+    return enqueue(call, tensors)
