@@ -2,7 +2,8 @@
 
 A test that takes `hvd` runs on every rank of a job that many tests share. It may also take `fw`,
 which makes and reads that framework's tensors. The folder decides the framework: `with_torch` is
-for torch, and `conformance` for each one given by --framework.
+for torch, and `conformance` for each one given by --framework. A test that takes `framework` runs
+once for each, outside any job.
 """
 
 import importlib.util
@@ -27,25 +28,31 @@ def pytest_addoption(parser):
 def frameworks(config):
     if listed := config.getoption("--framework"):
         return listed.split(",")
-    return [name for name in FRAMEWORKS if importlib.util.find_spec(name)]
+    installed = [name for name in FRAMEWORKS if importlib.util.find_spec(name)]
+    return installed + ["keras"] * ("tensorflow" in installed)
+
+
+def frameworks_for(folder, config):
+    """A name may have a variant after a hyphen, as in keras-torch."""
+    subjects = [folder.removeprefix("with_")] if folder.startswith("with_") else FRAMEWORKS
+    return [name for name in frameworks(config) if name.partition("-")[0] in subjects]
 
 
 def pytest_ignore_collect(collection_path, config):
     name = collection_path.name
-    if name.startswith("with_") and name.removeprefix("with_") not in frameworks(config):
-        return True
-    return None
+    return True if name.startswith("with_") and not frameworks_for(name, config) else None
 
 
 def pytest_generate_tests(metafunc):
-    if "hvd" not in metafunc.fixturenames:
-        return
-    config, test = metafunc.config, metafunc.definition
-    engine, folder = config.getoption("--engine"), test.path.parent.name
-    names = [folder.removeprefix("with_")] if folder.startswith("with_") else frameworks(config)
-    sizes = map(int, (config.getoption("--ranks") or SIZES[engine]).split(","))
-    plans = [Plan(name, engine, size) for size in sizes for name in names]
-    metafunc.parametrize("hvd", plans, indirect=True, ids=str)
+    config = metafunc.config
+    names = frameworks_for(metafunc.definition.path.parent.name, config)
+    if "framework" in metafunc.fixturenames:
+        metafunc.parametrize("framework", names)
+    if "hvd" in metafunc.fixturenames:
+        engine = config.getoption("--engine")
+        sizes = map(int, (config.getoption("--ranks") or SIZES[engine]).split(","))
+        plans = [Plan(name, engine, size) for size in sizes for name in names]
+        metafunc.parametrize("hvd", plans, indirect=True, ids=str)
 
 
 def plan_of(item):
@@ -56,6 +63,10 @@ def applies(item):
     engine, plan = item.config.getoption("--engine"), plan_of(item)
     if item.get_closest_marker("horovod" if engine == "shm" else "native"):
         return False
+    if plan and engine == "horovod":
+        for mark in item.iter_markers("not_on_horovod"):
+            if plan.framework in mark.args:
+                return False
     return not plan or all(plan.size >= mark.args[0] for mark in item.iter_markers("min_ranks"))
 
 

@@ -11,6 +11,7 @@ from hvdbind.common.training import Options
 from hvdbind.contract.framework import Tensor
 from hvdbind.tensorflow.reducer import Reducer
 from hvdbind.tensorflow.reductions import is_sparse, scaled
+from hvdbind.tensorflow.tracing import as_written
 
 
 def counter_and_zeros(variables: Sequence[Any]) -> tuple[Any, list[Any]]:
@@ -34,6 +35,7 @@ class Accumulator:
         self._factor = 1 / options.passes if options.average_passes else 1
         self._state: dict[tuple[int, ...], tuple[Any, list[Any]]] = {}
 
+    @as_written
     def add(self, grads: Sequence[Any], variables: Sequence[Any]) -> tuple[list[Any], Tensor]:
         """Returns the sums so far, reduced if they are due, and whether they are."""
         if any(map(is_sparse, grads)) and not self._reducer.rule.sparse_as_dense:
@@ -62,6 +64,7 @@ class Accumulator:
         return self._state[key]
 
 
+@as_written
 def either(condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     """A `tf.cond` for branches that are run for their effects."""
 

@@ -18,6 +18,7 @@ from hvdbind.contract.framework import Tensor
 from hvdbind.tensorflow import naming
 from hvdbind.tensorflow.adapter import TENSORFLOW
 from hvdbind.tensorflow.mpi_ops import broadcast_
+from hvdbind.tensorflow.tracing import as_written
 
 
 def broadcast_object(
@@ -48,6 +49,7 @@ def allgather_object(
     return objects.allgather_object(TENSORFLOW, obj, name, process_set)
 
 
+@as_written
 def broadcast_variables(
     variables: Iterable[Tensor],
     root_rank: int,

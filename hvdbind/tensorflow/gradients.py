@@ -13,6 +13,7 @@ from hvdbind.common.collectives import Call
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import ALLREDUCE, ALLTOALL, BROADCAST
 from hvdbind.tensorflow import eager, graph
+from hvdbind.tensorflow.tracing import as_written
 
 
 def as_tensors(values: Any) -> Any:
@@ -23,6 +24,7 @@ def as_tensors(values: Any) -> Any:
     return values
 
 
+@as_written
 def plain(call: Call, values: Sequence[Tensor]) -> list[Tensor]:
     """A collective that has no gradient."""
     tensors = as_tensors(values)
@@ -35,6 +37,7 @@ def _forward(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     return graph.node(call, tensors)
 
 
+@as_written
 def differentiable(call: Call, values: Sequence[Tensor]) -> list[Tensor]:
     tensors = as_tensors(values)
     if not isinstance(tensors, list) or not any(map(_has_gradient, tensors)):
@@ -80,4 +83,5 @@ class _Calculus:
         return tf.concat([tensor, padding], 0)
 
     def zeros_like(self, tensor: Tensor) -> Tensor:
-        return tf.zeros_like(tensor)
+        with tf.control_dependencies([tensor]):  # or TF1 would prune the op that the root awaits
+            return tf.identity(tf.zeros_like(tensor))

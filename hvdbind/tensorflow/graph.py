@@ -19,6 +19,7 @@ from hvdbind.contract.ops import ALLREDUCE, ALLTOALL, BARRIER, BROADCAST
 from hvdbind.tensorflow import kernel, naming
 from hvdbind.tensorflow.adapter import TENSORFLOW, TensorFlow, check_is_tensor
 from hvdbind.tensorflow.kernel import JOIN, Instruction
+from hvdbind.tensorflow.tracing import as_written
 
 FENCE = ("fence",)
 
@@ -104,6 +105,7 @@ def _create(
     return list(op.outputs)
 
 
+@as_written
 def join() -> Tensor:
     _refuse_xla()
     if engine_name() == "horovod":
@@ -113,6 +115,7 @@ def join() -> Tensor:
     return tf.reshape(last, [])
 
 
+@as_written
 def barrier(process_set: ProcessSet) -> Tensor:
     def meet() -> bool:
         collectives.run(TENSORFLOW, Call(BARRIER, None, process_set), ())

@@ -9,12 +9,14 @@ import tensorflow as tf
 
 from hvdbind.common import basics, job
 from hvdbind.contract.framework import Tensor
+from hvdbind.tensorflow.tracing import as_written
 
 __all__ = ["local_rank_op", "local_size_op", "process_set_included_op", "rank_op", "size_op"]
 
 NOT_INITIALIZED, UNKNOWN_SET = -1, -2
 
 
+@as_written
 def _lookup(query: Callable[[], int], name: str | None) -> Tensor:
     if tf.executing_eagerly():
         return tf.constant(query(), tf.int32)

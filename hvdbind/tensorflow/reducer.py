@@ -13,6 +13,7 @@ from hvdbind.common.training import LocalVariables, Options
 from hvdbind.contract.ops import Average, Sum
 from hvdbind.tensorflow.adapter import TENSORFLOW
 from hvdbind.tensorflow.reductions import Devices, is_sparse, reduce_mixed, scaled
+from hvdbind.tensorflow.tracing import as_written
 
 _reduced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -30,6 +31,7 @@ class Reducer:
         self._groups = options.groups
         self._devices = Devices(*options.devices)
 
+    @as_written
     def reduce(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         results = [self._densified(grad) for grad in grads]
         if not self.rule.is_shared():
@@ -61,7 +63,7 @@ class Reducer:
         if self.rule.op not in (Average, Sum):
             return results
         message = "The ranks differ in which gradients are None. Make those zeros on every rank."
-        agree = tf.reduce_all(combined == combined[0] * present)
+        agree = tf.reduce_all(tf.equal(combined, combined[0] * present))
         with tf.control_dependencies([tf.debugging.Assert(agree, [message])]):
             return [None if result is None else tf.identity(result) for result in results]
 

@@ -10,6 +10,7 @@ from hvdbind.common.basics import size
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import Sum
 from hvdbind.tensorflow.mpi_ops import allreduce
+from hvdbind.tensorflow.tracing import as_written
 
 _Base: Any = tf.keras.layers.BatchNormalization
 _IS_KERAS_2 = hasattr(_Base, "_fused_batch_norm")
@@ -24,6 +25,7 @@ class SyncBatchNormalization(_Base):
         super().__init__(**kwargs, **({"fused": False} if _IS_KERAS_2 else {}))
         self.supports_jit = False
 
+    @as_written
     def _moments(self, inputs: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         mean, variance = super()._moments(inputs, *args, **kwargs)
         if size() == 1:

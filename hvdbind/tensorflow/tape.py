@@ -11,6 +11,7 @@ from hvdbind.common.training import GradientRule, Options, resolve_groups, weigh
 from hvdbind.contract.ops import Average
 from hvdbind.tensorflow.compression import Compression
 from hvdbind.tensorflow.reducer import Reducer
+from hvdbind.tensorflow.tracing import as_written
 
 
 class _DistributedTape(tf.GradientTape):
@@ -54,6 +55,7 @@ class _DistributedTape(tf.GradientTape):
         return [p for p in pairs if p[0] in local], [p for p in pairs if p[0] not in local]
 
 
+@as_written
 def DistributedGradientTape(
     gradtape: Any,
     device_dense: str = "",
@@ -76,6 +78,7 @@ def DistributedGradientTape(
     return _DistributedTape(gradtape, Reducer(options))
 
 
+@as_written
 def PartialDistributedGradientTape(
     gradtape: Any,
     device_dense: str = "",

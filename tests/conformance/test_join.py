@@ -7,6 +7,8 @@ import pytest
 
 from harness.inputs import total
 
+pytestmark = pytest.mark.not_on_horovod("mxnet")
+
 
 def test_join_returns_the_last_rank_and_can_be_repeated(hvd):
     for last in range(hvd.size()):

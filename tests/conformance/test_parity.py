@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 
 import pytest
 
@@ -9,6 +10,11 @@ pytestmark = pytest.mark.horovod
 
 MODULES = {
     "torch": ["torch", "torch.mpi_ops", "torch.functions", "torch.compression", "torch.optimizer"],
+    "tensorflow": [
+        *["tensorflow", "tensorflow.mpi_ops", "tensorflow.functions", "tensorflow.compression"],
+        *["keras", "keras.callbacks", "tensorflow.keras", "tensorflow.keras.callbacks"],
+    ],
+    "mxnet": ["mxnet", "mxnet.mpi_ops", "mxnet.functions", "mxnet.compression"],
 }
 # Horovod's names that we lack, and why.
 MISSING = {
@@ -16,21 +22,11 @@ MISSING = {
     "stop_timeline": "no timeline yet",
 }
 # What Horovod's modules import for their own use.
-INTERNAL = {
-    "check_installed_version",
-    "get_average_backwards_compatibility_fun",
-    "gpu_available",
-    "handle_average_backwards_compatibility",
-    "num_rank_is_power_2",
-    "HorovodAllgather",
-    "HorovodAllreduce",
-    "HorovodAlltoall",
-    "HorovodBroadcast",
-    "HorovodGroupedAllgather",
-    "HorovodGroupedAllreduce",
-    "HorovodGroupedReducescatter",
-    "HorovodReducescatter",
-}
+INTERNAL = re.compile(
+    "Horovod(All|Broad|Group|Reduce)|MPI_|LocalGradientAggregationHelper|check_installed_version|gpu_available"
+    "|.*average_backwards_compatibility.*|.*num_rank.*|split_list|vars_to_refs|refs_to_vars"
+    "|is_version_greater_equal_than|dll_path"
+)
 
 
 def public_names(module):
@@ -39,7 +35,7 @@ def public_names(module):
     for name, value in vars(module).items():
         home = getattr(value, "__module__", "horovod")
         imported = inspect.ismodule(value) or not str(home).startswith(own)
-        if not (name.startswith("_") or imported or name in INTERNAL or name in MISSING):
+        if not (name.startswith("_") or imported or INTERNAL.match(name) or name in MISSING):
             yield name
 
 
@@ -77,10 +73,7 @@ def differences(name, theirs, ours):
                 yield f"{name}.{member} is missing"
 
 
-@pytest.mark.parametrize("framework", list(MODULES))
-def test_names_and_signatures(request, framework):
-    if framework not in request.config.getoption("--framework", default=framework).split(","):
-        pytest.skip(f"not testing {framework}")
+def test_names_and_signatures(framework):
     problems, compared = [], 0
     for path in MODULES[framework]:
         theirs, ours = (importlib.import_module(f"{p}.{path}") for p in ("horovod", "hvdbind"))

@@ -1,5 +1,7 @@
 """How the conformance suite makes and reads each framework's tensors."""
 
+from contextlib import nullcontext
+
 import numpy as np
 
 from hvdbind.common import HorovodInternalError
@@ -15,6 +17,7 @@ class NumpyKit:
     dtypes = tuple(d for d in FLOATS + INTEGERS + UNSIGNED + OTHERS if d != "bfloat16")
     failure = HorovodInternalError  # what a collective that fails raises
     duplicate = ValueError
+    scope = nullcontext  # around the tests that take the kit
 
     def tensor(self, values, dtype=None):
         return np.array(values, dtype)
@@ -90,9 +93,11 @@ class MXNetKit(NumpyKit):
     def __init__(self):
         import mxnet as mx
 
-        mx.set_np_shape(True)  # or there would be no scalars and no empty arrays
         self.mx = mx
         self.failure = mx.MXNetError
+
+    def scope(self):
+        return self.mx.np_shape(True)  # or there would be no scalars and no empty arrays
 
     def tensor(self, values, dtype=None):
         array = np.array(values, dtype)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
-from harness.programs import TIME_LIMIT, environment, kill_tree, launcher
+from harness.programs import TIME_LIMIT, VARIANTS, environment, kill_tree, launcher
 
 STRAGGLER_SECONDS = 2  # after a failure, for the other ranks to say how they fared
 
@@ -46,7 +46,7 @@ class SharedJob:
             self._process = subprocess.Popen(
                 [*launcher(plan.engine, plan.size), *command],
                 cwd=folder,
-                env=environment(),
+                env=environment(**VARIANTS.get(plan.framework, {})),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

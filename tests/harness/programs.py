@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ ROOT = TESTS.parent
 SCRIPTS = sysconfig.get_path("scripts")
 HVDRUN = [sys.executable, "-m", "hvdbind.runner"]
 TIME_LIMIT = int(os.environ.get("TEST_TIME_LIMIT", 120))
+VARIANTS = {"keras-torch": {"KERAS_BACKEND": "torch"}, "keras-2": {"TF_USE_LEGACY_KERAS": "1"}}
 
 
 def environment(**extra):
@@ -27,6 +29,7 @@ def environment(**extra):
         **inherited,
         "PATH": os.pathsep.join([SCRIPTS, os.environ["PATH"]]),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])),
+        "KERAS_BACKEND": "tensorflow",
         "TF_CPP_MIN_LOG_LEVEL": "2",
         **dict.fromkeys(["GLOO_SOCKET_IFNAME", "HYDRA_IFACE", "UCX_NET_DEVICES"], "lo"),
         **extra,
@@ -101,6 +104,14 @@ class Programs:
 
     def python(self, source, status=0, **variables):
         return self.run(self.script(source), status, **variables)
+
+    def example(self, name, **variables):
+        """Runs one on 2 ranks, and checks what all of them report."""
+        command = [*launcher(self.engine, 2), sys.executable, str(ROOT / "examples" / name)]
+        output = self.run(command, **variables).stdout
+        assert f"2 ranks on the {self.engine} engine" in output
+        assert float(re.search(r"test accuracy: ([\d.]+)%", output)[1]) > 95
+        assert "replicas identical: True" in output
 
     def job(self, size, source, status=0, **variables):
         return self.run([*launcher(self.engine, size), *self.script(source)], status, **variables)

@@ -6,6 +6,7 @@ import inspect
 import runpy
 import sys
 import traceback
+from contextlib import nullcontext
 from multiprocessing.connection import Client
 
 import pytest
@@ -14,10 +15,11 @@ from harness.frameworks import KITS
 
 
 def serve(framework, engine, size):
+    framework = framework.partition("-")[0]
     hvd = importlib.import_module(f"hvdbind.{framework}")
     hvd.init(process_sets="dynamic")
     assert (hvd.engine_name(), hvd.size()) == (engine, int(size))
-    fixtures = {"hvd": hvd, "fw": KITS[framework]()}
+    fixtures = {"hvd": hvd, "fw": KITS.get(framework, object)()}
     load, rank = functools.cache(runpy.run_path), hvd.rank()
     with Client("door") as tests:
         while True:
@@ -28,7 +30,8 @@ def serve(framework, engine, size):
             try:
                 test = load(path)[name]
                 wanted = inspect.signature(test).parameters
-                test(**{key: fixtures[key] for key in wanted if key in fixtures}, **params)
+                with fixtures["fw"].scope() if "fw" in wanted else nullcontext():
+                    test(**{key: fixtures[key] for key in wanted if key in fixtures}, **params)
                 tests.send(("pass", ""))
             except pytest.skip.Exception as skip:
                 tests.send(("skip", str(skip)))

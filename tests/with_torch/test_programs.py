@@ -1,11 +1,8 @@
 """Whole torch programs: the example, the launchers and the extension check."""
 
-import re
-import sys
-
 import pytest
 
-from harness.programs import HVDRUN, ROOT, launcher
+from harness.programs import HVDRUN
 
 SUM = """
     import torch, hvdbind.torch as hvd
@@ -15,11 +12,7 @@ SUM = """
 
 
 def test_the_digits_example(programs):
-    example = [sys.executable, str(ROOT / "examples" / "torch_digits.py")]
-    output = programs.run([*launcher(programs.engine, 2), *example]).stdout
-    assert f"2 ranks on the {programs.engine} engine" in output
-    assert float(re.search(r"test accuracy: ([\d.]+)%", output)[1]) > 95
-    assert "replicas identical: True" in output
+    programs.example("torch_digits.py")
 
 
 @pytest.mark.horovod

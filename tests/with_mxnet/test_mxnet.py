@@ -1,0 +1,157 @@
+"""MXNet's dependency engine, Gluon and Module."""
+
+import pickle
+import random
+
+import mxnet as mx
+import numpy as np
+import pytest
+
+from harness.inputs import total
+
+SGD = {"learning_rate": 0.1, "momentum": 0.9}
+
+
+def batch(ranks, step):
+    rows = np.concatenate([np.random.default_rng([r, step]).normal(size=(3, 18)) for r in ranks])
+    return mx.nd.array(rows[:, :16].reshape(-1, 1, 4, 4)), mx.nd.array(rows[:, 16:])
+
+
+def test_ops_do_not_block_so_ranks_may_issue_them_in_any_order(hvd, fw):
+    arrays = [mx.nd.full(5, number * (hvd.rank() + 1)) for number in range(50)]
+    for number in random.Random(hvd.rank()).sample(range(50), 50):
+        hvd.allreduce_(arrays[number], name=f"any{number}", op=hvd.Sum, priority=-number)
+    fw.check(mx.nd.stack(*arrays)[:, 0], np.arange(50) * total(hvd))
+
+
+def test_earlier_readers_see_the_old_values_and_later_ones_the_new(hvd, fw):
+    array, slow = mx.nd.full((300, 300), hvd.rank() + 1), mx.nd.eye(300)
+    for _ in range(20):
+        slow = mx.nd.dot(slow, slow)
+    before = mx.nd.dot(slow, array)
+    hvd.allreduce_(array, op=hvd.Sum)
+    after = array * 1
+    fw.check(before, np.full((300, 300), hvd.rank() + 1))
+    fw.check(after, np.full((300, 300), total(hvd)))
+
+
+@pytest.mark.native
+def test_ops_under_one_name_keep_the_programs_order(hvd, fw):
+    arrays = [mx.nd.eye(200) * factor * (hvd.rank() + 1) for factor in (1, 10)]
+    for _ in range(20):  # a different one comes late on each rank
+        arrays[hvd.rank() % 2] = mx.nd.dot(arrays[hvd.rank() % 2], mx.nd.eye(200))
+    first, second = (hvd.allreduce(array, name="reused", op=hvd.Sum) for array in arrays)
+    fw.check(mx.nd.stack(first[0, 0], second[0, 0]).reshape(-1), [total(hvd), 10 * total(hvd)])
+
+
+@pytest.mark.min_ranks(2)
+def test_a_failure_is_raised_when_a_result_is_read(hvd, fw):
+    derived = hvd.allreduce(mx.nd.ones(hvd.rank() + 1), name="uneven") * 2
+    with pytest.raises(mx.MXNetError, match="Mismatched"):
+        derived.asnumpy()
+    fw.check(hvd.allreduce(mx.nd.ones(1), name="uneven", op=hvd.Sum), [hvd.size()])
+
+
+@pytest.mark.native
+@pytest.mark.min_ranks(2)
+def test_an_input_that_failed_on_one_rank_fails_the_op_on_all(hvd):
+    array = mx.nd.random.normal(0, 1 if hvd.rank() else -1, 3)
+    with pytest.raises(mx.MXNetError, match="failed on rank 0" if hvd.rank() else "scale"):
+        hvd.allreduce(array, name="tainted").asnumpy()
+
+
+@pytest.mark.native
+def test_arrays_in_a_layout_of_onednns_and_of_the_numpy_interface(hvd):
+    convolution = mx.gluon.nn.Conv2D(32, 3)
+    convolution.initialize(mx.init.One())
+    output = convolution(mx.nd.arange(16 * 25).reshape(1, 16, 5, 5) * (hvd.rank() + 1))
+    summed = hvd.allreduce(output, op=hvd.Sum)
+    np.testing.assert_allclose(summed.asnumpy(), output.asnumpy() / (hvd.rank() + 1) * total(hvd))
+    assert isinstance(hvd.allgather(mx.np.ones(2)), mx.np.ndarray)
+
+
+def make_net(seed):
+    net = mx.gluon.nn.HybridSequential(prefix="net")
+    with net.name_scope():
+        net.add(mx.gluon.nn.Conv2D(3, 2, activation="tanh"), mx.gluon.nn.Dense(2))
+    mx.random.seed(seed)
+    net.initialize(mx.init.Xavier())  # deferred, as the sizes of the inputs are not given
+    return net
+
+
+def train(net, trainer, ranks):
+    for step in range(3):
+        inputs, targets = batch(ranks, step)
+        with mx.autograd.record():
+            loss = mx.gluon.loss.L2Loss()(net(inputs), targets)
+        loss.backward()
+        trainer.step(len(inputs))
+    return [parameter.data().asnumpy() for parameter in net.collect_params().values()]
+
+
+@pytest.mark.parametrize("case", ["plain", "options", "fp16"])
+def test_gluon_with_deferred_initialisation_equals_one_process(hvd, case):
+    options = {
+        "options": {"num_groups": 2, "gradient_predivide_factor": 2.0, "prefix": "other"},
+        "fp16": {"compression": hvd.Compression.fp16},
+    }.get(case, {})
+    net = make_net(seed=hvd.rank())
+    hvd.broadcast_parameters(net.collect_params(), root_rank=0)
+    trainer = hvd.DistributedTrainer(net.collect_params(), "sgd", SGD, **options)
+    weights = train(net, trainer, [hvd.rank()])
+    reference = make_net(seed=0)
+    trainer = mx.gluon.Trainer(reference.collect_params(), "sgd", SGD)
+    for ours, expected in zip(weights, train(reference, trainer, range(hvd.size()))):
+        np.testing.assert_allclose(ours, expected, atol=1e-3 if case == "fp16" else 1e-6)
+
+
+def test_module_equals_one_process(hvd):
+    def fit(wrap, ranks, seed):
+        inputs, targets = batch(ranks, 0)
+        dense = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=2, name="dense")
+        module = mx.mod.Module(mx.sym.LinearRegressionOutput(dense, mx.sym.var("softmax_label")))
+        batches = mx.io.NDArrayIter(inputs, targets, len(inputs))
+        module.bind(batches.provide_data, batches.provide_label)
+        mx.random.seed(seed)
+        module.init_params(mx.init.Xavier())
+        weights, others = module.get_params()
+        hvd.broadcast_parameters(weights, root_rank=0)
+        module.set_params(weights, others)
+        optimizer = wrap(mx.optimizer.SGD(rescale_grad=1 / len(inputs), **SGD))
+        module.fit(batches, eval_metric="mse", kvstore=None, optimizer=optimizer, num_epoch=3)
+        assert pickle.loads(pickle.dumps(optimizer)).num_update == 3
+        return module.get_params()[0]["dense_weight"].asnumpy()
+
+    ours = fit(hvd.DistributedOptimizer, [hvd.rank()], hvd.rank())
+    np.testing.assert_allclose(ours, fit(lambda o: o, range(hvd.size()), 0), atol=1e-6)
+
+
+@pytest.mark.native
+def test_a_rank_that_exits_without_reading_still_does_its_part(programs):
+    programs.job(
+        2,
+        """
+        import time, mxnet as mx, hvdbind.mxnet as hvd
+        hvd.init()
+        time.sleep(hvd.rank())
+        array = mx.nd.ones(100_000)
+        for _ in range(3):
+            hvd.allreduce_(array, op=hvd.Sum)
+        assert hvd.rank() == 0 or array[0].asscalar() == 8
+        """,
+    )
+
+
+def test_a_numpy_that_is_too_new_is_named_with_the_pin(programs):
+    source = """
+        import numpy
+        numpy.__version__ = "1.26.0"
+        del numpy.__getattr__  # which serves the old aliases
+        import hvdbind.mxnet
+        """
+    ran = programs.python(source, status=1)
+    assert "NumPy 1.26.0 is too new for MXNet" in ran.stderr and "'numpy<1.24'" in ran.stderr
+
+
+def test_the_digits_example(programs):
+    programs.example("mxnet_digits.py")

@@ -1,0 +1,190 @@
+"""Tapes and TF1 optimizers against one process on the combined batch."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from harness.inputs import adasum
+
+tf1 = tf.compat.v1
+START = np.linspace(-1, 1, 8).reshape(4, 2)
+
+
+def loss_on(weights, table, ranks, step):
+    losses = []
+    for rank in ranks:
+        inputs = np.random.default_rng([rank, step]).normal(size=(3, 4))
+        rows = tf.gather(table, [0, rank, rank])
+        losses.append(tf.reduce_mean((tf.tanh(tf.matmul(inputs, weights)) - rows) ** 2))
+    return tf.add_n(losses) / len(losses)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"groups": 2, "sparse_as_dense": True, "gradient_predivide_factor": 2.0}],
+    ids=str,
+)
+def test_a_tape_gives_the_gradient_of_the_combined_batch(hvd, fw, traced, options):
+    sources = {name: tf.Variable(START) for name in ["weights", "table", "unused"]}
+
+    def gradients(wrap, ranks):
+        with tf.GradientTape() as tape:
+            loss = loss_on(sources["weights"], sources["table"], ranks, 0)
+        return wrap(tape).gradient(loss, sources)
+
+    def distributed():
+        return gradients(lambda tape: hvd.DistributedGradientTape(tape, **options), [hvd.rank()])
+
+    ours = (tf.function(distributed) if traced else distributed)()
+    expected = gradients(lambda tape: tape, range(hvd.size()))
+    assert ours["unused"] is None
+    assert isinstance(ours["table"], tf.IndexedSlices) != bool(options)
+    for name in ["weights", "table"]:
+        fw.check(tf.convert_to_tensor(ours[name]), tf.convert_to_tensor(expected[name]), 1e-12)
+
+
+@pytest.mark.min_ranks(2)
+def test_gradients_that_only_some_ranks_have(hvd, fw):
+    first, second = tf.Variable(1.0), tf.Variable(1.0)
+
+    def gradients():
+        with hvd.DistributedGradientTape(tf.GradientTape(), op=hvd.Sum) as tape:
+            loss = 3 * second if hvd.rank() else 5 * first
+        return tape.gradient(loss, [first, second])
+
+    fw.check(tf.stack(gradients()), [5, 3 * (hvd.size() - 1)])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="which gradients are None"):
+        tf.function(gradients)()
+
+
+@pytest.mark.parametrize("scale", [False, True])
+def test_a_partial_tape_keeps_local_gradients(hvd, fw, scale):
+    local, shared = tf.keras.layers.Dense(1, use_bias=False), tf.Variable(1.0)
+    with tf.GradientTape() as tape:
+        loss = local(tf.constant([[hvd.rank() + 1.0]])) + shared * hvd.rank()
+    tape = hvd.PartialDistributedGradientTape(tape, local_layers=local, scale_local_gradients=scale)
+    sources = [shared, *local.trainable_weights]
+    [(_, kept)], [(_, averaged)] = tape.get_local_and_global_gradients(loss, sources)
+    fw.check(kept, [[(hvd.rank() + 1) / (hvd.size() if scale else 1)]], 1e-6)
+    fw.check(averaged, (hvd.size() - 1) / 2, 1e-6)
+
+
+def train_v1(wrap, ranks, hooks=(), offset=0, passes=1):
+    """Each step sees the same batch. Returns the weights and the global step."""
+    with tf.Graph().as_default():
+        weights = tf1.Variable(START + offset, name="weights")
+        table, step = tf1.Variable(START + offset, name="table"), tf1.train.create_global_step()
+        optimizer = wrap(tf1.train.MomentumOptimizer(0.1, 0.9))
+        train = optimizer.minimize(loss_on(weights, table, ranks, 0), step)
+        with tf1.train.MonitoredTrainingSession(hooks=list(hooks)) as session:
+            for _ in range(3 * passes):
+                session.run(train)
+            return session.run(
+                [tf1.get_default_graph().as_graph_element(v) for v in (weights, table, step)]
+            )
+
+
+def test_a_v1_optimizer_with_the_broadcast_hook(hvd, fw):
+    hooks = [hvd.BroadcastGlobalVariablesHook(0)]
+    weights, table, step = train_v1(hvd.DistributedOptimizer, [hvd.rank()], hooks, hvd.rank())
+    expected = train_v1(lambda optimizer: optimizer, range(hvd.size()))
+    fw.check(np.stack([weights, table]), expected[:2], 1e-12)
+    assert step == 3
+
+
+def test_a_v1_optimizer_with_local_passes(hvd, fw):
+    def wrap(optimizer):
+        options = {"average_aggregated_gradients": True, "sparse_as_dense": True}
+        return hvd.DistributedOptimizer(optimizer, backward_passes_per_step=2, **options)
+
+    weights, table, step = train_v1(wrap, [hvd.rank()], passes=2)
+    expected = train_v1(lambda optimizer: optimizer, range(hvd.size()))
+    fw.check(np.stack([weights, table]), expected[:2], 1e-12)
+    assert step == 6
+
+
+@pytest.mark.native
+def test_v1_adasum_combines_the_ranks_steps(hvd, fw):
+    def wrap(optimizer):
+        return hvd.DistributedOptimizer(optimizer, op=hvd.Adasum, backward_passes_per_step=3)
+
+    weights, _, _ = train_v1(wrap, [hvd.rank()])
+    alone = [train_v1(lambda optimizer: optimizer, [rank])[0] for rank in range(hvd.size())]
+    fw.check(weights, START + adasum([own - START for own in alone]), 1e-10)
+
+
+def test_broadcasting_variables_and_objects(hvd, fw):
+    variables = [tf.Variable(hvd.rank()), tf.Variable(tf.fill([2 << 20], float(hvd.rank())))]
+    hvd.broadcast_variables([*variables, tf.Variable(1.0)], hvd.size() - 1)
+    assert all((variable.numpy() == hvd.size() - 1).all() for variable in variables)
+    with pytest.raises(RuntimeError, match="broadcast_variables"):
+        hvd.broadcast_global_variables(0)
+    with tf.Graph().as_default(), tf1.Session() as session:
+        assert hvd.broadcast_object_fn(0, session)({"rank": hvd.rank()}) == {"rank": 0}
+        assert hvd.allgather_object(hvd.rank(), session) == list(range(hvd.size()))
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_sync_batch_normalization_over_uneven_batches(hvd, fw, traced):
+    ends = np.cumsum([0, 3, 0, 1, 4][: hvd.size() + 1])
+    own = slice(ends[hvd.rank()], ends[hvd.rank() + 1])
+    inputs, weights = np.random.default_rng(0).normal(3, 2, (2, ends[-1], 5, 2)).astype("float32")
+
+    def run(layer, rows):
+        tensor = tf.constant(inputs[rows])
+        with tf.GradientTape() as tape:
+            tape.watch(tensor)
+            output = layer(tensor, training=True)
+            loss = tf.reduce_sum(output * weights[rows])
+        return output, tape.gradient(loss, tensor)
+
+    ours, plain = hvd.SyncBatchNormalization(), tf.keras.layers.BatchNormalization()
+    results = tf.function(lambda: run(ours, own))() if traced else run(ours, own)
+    for result, expected in zip(results, run(plain, slice(None))):
+        fw.check(result, expected[own], 1e-4)
+    fw.check(np.stack(ours.get_weights()), plain.get_weights(), 1e-5)
+
+
+def test_tf1_behaviour_with_its_own_variables_and_control_flow(programs):
+    programs.job(
+        2,
+        f"""
+        import runpy, tensorflow as tf, hvdbind.tensorflow as hvd
+        from harness.frameworks import TensorFlowKit
+        fw = TensorFlowKit()
+        tf.compat.v1.disable_v2_behavior()
+        hvd.init()
+        tests = runpy.run_path({__file__!r})
+        tests["test_a_v1_optimizer_with_the_broadcast_hook"](hvd, fw)
+        tests["test_a_v1_optimizer_with_local_passes"](hvd, fw)
+        graphs = runpy.run_path({__file__.replace("training", "graphs")!r})
+        graphs["test_cond_and_while_loop"](hvd, fw, "session")
+        graphs["test_gradients_by_hand"](hvd, fw, "session")
+        """,
+    )
+
+
+def test_the_digits_example(programs):
+    programs.example("tensorflow_digits.py")
+
+
+@pytest.mark.native
+def test_torch_and_tensorflow_in_one_job_and_in_one_process(programs):
+    pytest.importorskip("torch")
+    programs.job(
+        2,
+        """
+        import os, tensorflow as tf, hvdbind.tensorflow as on_tf
+        both = os.environ["HOROVOD_RANK"] == "0"
+        if both:
+            import torch, hvdbind.torch as on_torch
+        on_tf.init()
+        if both:
+            across = on_torch.allreduce(torch.tensor([1.0]), name="across", op=on_torch.Sum)
+        else:
+            across = tf.function(lambda: on_tf.allreduce([2.0], name="across", op=on_tf.Sum))()
+        assert float(across[0]) == 3
+        assert on_tf.allgather([on_tf.rank()]).numpy().tolist() == [0, 1]
+        """,
+    )
