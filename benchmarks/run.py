@@ -21,6 +21,7 @@ from timing import ALONE
 HERE = Path(__file__).resolve().parent
 CURRENT = Path(sys.executable).parent
 WITH_HOROVOD = HERE.parent / ".envs" / "horovod" / "bin"
+WITH_MXNET = HERE.parent / ".envs" / "tox" / "mxnet-horovod" / "bin"
 
 OURS = "hvdbind"
 
@@ -50,12 +51,24 @@ TABLES = {
         "torch_step.py",
         [Job(WITH_HOROVOD, [OURS, ALONE]), Job(WITH_HOROVOD, ["horovod"])],
     ),
+    "tensorflow": Table(
+        "A step on TensorFlow 2.15",
+        "tensorflow_step.py",
+        [Job(WITH_HOROVOD, [OURS, ALONE]), Job(WITH_HOROVOD, ["horovod"])],
+    ),
+    "mxnet": Table(
+        "A step on MXNet 1.9.1",
+        "mxnet_step.py",
+        [Job(WITH_MXNET, [OURS, ALONE]), Job(WITH_MXNET, ["horovod"])],
+    ),
 }
 
 
 def launcher(job: Job, ranks: int) -> list[str]:
     if OURS in job.peers:
         return [str(job.scripts / "python"), "-m", "hvdbind.runner", "-np", str(ranks)]
+    if job.scripts == WITH_MXNET:
+        return [str(job.scripts / "horovodrun"), "--gloo", "--network-interface=lo", f"-np={ranks}"]
     return [str(job.scripts / "mpiexec"), "-n", str(ranks)]
 
 
@@ -63,7 +76,7 @@ def measure(script: str, job: Job, ranks: int) -> dict[str, dict[str, float]]:
     environment = {
         **os.environ,
         **dict.fromkeys(["GLOO_SOCKET_IFNAME", "HYDRA_IFACE", "UCX_NET_DEVICES"], "lo"),
-        "OMP_NUM_THREADS": "1",
+        **dict.fromkeys(["OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"], "1"),
     }
     command = [*launcher(job, ranks), job.scripts / "python", HERE / script, *job.peers]
     with tempfile.TemporaryDirectory() as folder:

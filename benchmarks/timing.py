@@ -22,10 +22,17 @@ def start_hvd(peer: str, framework: str) -> ModuleType:
     return hvd
 
 
-def check_replicas(hvd: ModuleType, peer: str, checksum: float) -> None:
-    """The ranks train on different data, so their weights agree only if they communicate."""
-    agree = len(set(hvd.allgather_object(checksum))) == 1
-    assert agree == (peer != ALONE), f"{peer} is wrong"
+def compare_steps(
+    hvd: ModuleType, peers: list[str], build: Callable[[str, ModuleType], tuple[Work, Work]]
+) -> None:
+    """`build` gives a training step, and a way to get a checksum of the weights."""
+    built = {peer: build(peer, hvd) for peer in peers}
+    seconds = median_seconds({peer: step for peer, (step, _) in built.items()}, 12)
+    for peer, (_, checksum) in built.items():
+        # The ranks train on different data, so their weights agree only if they communicate.
+        agree = len(set(hvd.allgather_object(checksum()))) == 1
+        assert agree == (peer != ALONE), f"{peer} is wrong"
+    report(hvd.rank(), {"step": seconds})
 
 
 def median_seconds(work_by_peer: dict[str, Work], repeats: int) -> dict[str, float]:

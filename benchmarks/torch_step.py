@@ -7,11 +7,11 @@ from types import ModuleType
 
 import torch
 from gloo import start_gloo
-from timing import ALONE, Work, check_replicas, median_seconds, report, start_hvd
+from timing import ALONE, Work, compare_steps, start_hvd
 from torch import nn
 
 
-def build(peer: str, hvd: ModuleType) -> tuple[nn.Module, Work]:
+def build(peer: str, hvd: ModuleType) -> tuple[Work, Work]:
     torch.manual_seed(0)
     layers = [nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True) for _ in range(6)]
     model = nn.Sequential(*layers)
@@ -29,17 +29,8 @@ def build(peer: str, hvd: ModuleType) -> tuple[nn.Module, Work]:
         nn.functional.mse_loss(model(inputs), targets).backward()
         optimizer.step()
 
-    return model, step
-
-
-def main(peers: list[str]) -> None:
-    hvd = start_hvd(peers[0], "torch")
-    built = {peer: build(peer, hvd) for peer in peers}
-    seconds = median_seconds({peer: step for peer, (_, step) in built.items()}, 12)
-    for peer, (model, _) in built.items():
-        check_replicas(hvd, peer, sum(p.double().sum().item() for p in model.parameters()))
-    report(hvd.rank(), {"step": seconds})
+    return step, lambda: sum(p.double().sum().item() for p in model.parameters())
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    compare_steps(start_hvd(sys.argv[1], "torch"), sys.argv[1:], build)

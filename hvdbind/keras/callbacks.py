@@ -19,7 +19,7 @@ __all__ = [
 ]
 
 
-class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignore[name-defined]
+class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
     """Gives every rank the root's weights and optimizer state, but for `local_variables`.
 
     It does so after the first batch, when all of them exist. If every rank's model is built, the
@@ -56,7 +56,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
         backend.broadcast_variables(shared, self.root_rank, self.device)
 
 
-class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[name-defined]
+class MetricAverageCallback(keras.callbacks.Callback):
     """Averages each metric over the ranks that have it. List it before callbacks that read them.
 
     `device` has no effect: the metrics are already on the host.
@@ -75,7 +75,7 @@ class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[name-defi
             logs[name] = mean if mean.ndim else float(mean)
 
 
-class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[name-defined]
+class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
     """Keeps only the best model. Set its `filepath` before training."""
 
     def __init__(

@@ -9,7 +9,7 @@ from hvdbind.keras.library import keras
 from hvdbind.keras.values import read, velocities_of, write
 
 
-class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[name-defined]
+class LearningRateScheduleCallback(keras.callbacks.Callback):
     """Sets the rate to `initial_lr * multiplier(epoch)` from `start_epoch` until `end_epoch`.
 
     A number as `multiplier` is applied once more with each epoch. Without `staircase` the rate

@@ -49,15 +49,17 @@ _pushed: dict[int, _Pushed] = {}
 _numbers = itertools.count(1)
 
 
-@CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
 def _on_ready(_: int, completion: int, number: int) -> None:
     copy = Completion.from_buffer_copy(ctypes.string_at(completion, ctypes.sizeof(Completion)))
     _pushed[number].on_ready(copy)
 
 
-@CFUNCTYPE(None, c_void_p)
 def _on_end(number: int) -> None:
     _pushed.pop(number).on_end()
+
+
+_ON_READY = CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)(_on_ready)
+_ON_END = CFUNCTYPE(None, c_void_p)(_on_end)
 
 
 def push(
@@ -73,7 +75,7 @@ def push(
     handles = [(c_void_p * len(a))(*(array.handle for array in a)) for a in (reads, writes)]
     check_call(
         _LIB.MXEnginePushAsyncND(
-            _on_ready, c_void_p(number), _on_end, _CPU, handles[0], len(reads), handles[1],
+            _ON_READY, c_void_p(number), _ON_END, _CPU, handles[0], len(reads), handles[1],
             len(writes), byref(_PRIORITIZED), priority, b"hvdbind", c_bool(False),
         )
     )  # fmt: skip

@@ -48,7 +48,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         rule = GradientRule(
             Average, gradient_predivide_factor, process_set, Compression.none, False
         )
-        vars(self).update(
+        self.__dict__.update(
             _optimizer=optimizer, _rule=rule.check(), _groups=resolve_groups(0, num_groups)
         )
 
@@ -61,10 +61,10 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         setattr(self._optimizer, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
+        return self.__dict__
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     def create_state(self, index: Any, weight: Tensor) -> Any:
         return self._optimizer.create_state(index, weight)

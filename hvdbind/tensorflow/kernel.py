@@ -58,11 +58,13 @@ def op_type() -> str:
     return name
 
 
-class _Buffers(NamedTuple):
+class _Buffers:
     """The Framework interface over one run's memory."""
 
-    run: Run
-    name: str = "tensorflow"
+    name = "tensorflow"
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
 
     def describe(self, tensor: Buffer, in_place: bool) -> Spec:
         return tensor.dtype.name, tensor.shape, "cpu"
@@ -71,7 +73,7 @@ class _Buffers(NamedTuple):
         return tensor
 
     def allocate(self, like: Buffer, shape: Shape) -> Buffer:
-        return self.run.allocate(like.position, like.dtype, shape)
+        return self._run.allocate(like.position, like.dtype, shape)
 
     def address(self, staged: Buffer) -> int:
         return staged.address
@@ -82,7 +84,8 @@ class _Buffers(NamedTuple):
     def from_numpy(self, array: Any) -> Any:
         return array
 
-    to_numpy = from_numpy
+    def to_numpy(self, tensor: Any) -> Any:
+        return tensor
 
 
 @lru_cache(maxsize=4096)
@@ -107,7 +110,7 @@ def _begin(run: Run) -> None:
         if call.kind == ALLTOALL:
             call = call._replace(splits=array("q", run.input(count + 1).read()))
         inputs = [run.input(position) for position in range(count)]
-        handle = cast(NotifyingHandle, collectives.start(cast(Any, _Buffers(run)), call, inputs))
+        handle = cast(NotifyingHandle, collectives.start(_Buffers(run), call, inputs))
     except Exception as error:
         _fail(run, error)
     else:
@@ -117,7 +120,7 @@ def _begin(run: Run) -> None:
 def _meet(run: Run, call: Call) -> Sequence[int]:
     if call.kind == JOIN:
         return [collectives.join()]
-    return collectives.run(cast(Any, _Buffers(run)), call, ())
+    return collectives.run(_Buffers(run), call, ())
 
 
 def _end(run: Run, outcome: Callable[[], Sequence[int]]) -> None:

@@ -20,7 +20,7 @@ class _DistributedTape(tf.GradientTape):
     __slots__ = ("_original", "_reducer", "process_set")
 
     def __init__(self, original: Any, reducer: Reducer) -> None:
-        self.__dict__ = original.__dict__
+        self.__dict__ = original.__dict__  # type: ignore[misc]
         self._original = original
         self._reducer = reducer
         self.process_set = reducer.rule.process_set

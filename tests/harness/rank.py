@@ -1,7 +1,7 @@
 """The program of a shared job's ranks."""
 
 import functools
-import importlib
+import importlib.util
 import inspect
 import runpy
 import sys
@@ -9,9 +9,19 @@ import traceback
 from contextlib import nullcontext
 from multiprocessing.connection import Client
 
+from pathlib import Path
+
 import pytest
 
 from harness.frameworks import KITS
+
+
+@functools.cache
+def load(path):
+    spec = importlib.util.spec_from_file_location(Path(path).stem, path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def serve(framework, engine, size):
@@ -20,7 +30,7 @@ def serve(framework, engine, size):
     hvd.init(process_sets="dynamic")
     assert (hvd.engine_name(), hvd.size()) == (engine, int(size))
     fixtures = {"hvd": hvd, "fw": KITS.get(framework, object)()}
-    load, rank = functools.cache(runpy.run_path), hvd.rank()
+    rank = hvd.rank()
     with Client("door") as tests:
         while True:
             try:
@@ -28,7 +38,7 @@ def serve(framework, engine, size):
             except EOFError:
                 return
             try:
-                test = load(path)[name]
+                test = getattr(load(path), name)
                 wanted = inspect.signature(test).parameters
                 with fixtures["fw"].scope() if "fw" in wanted else nullcontext():
                     test(**{key: fixtures[key] for key in wanted if key in fixtures}, **params)

@@ -166,7 +166,7 @@ def test_learning_rate_callbacks(hvd):
     model, rates, size = make_model(), [], hvd.size()
     model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.08, 0.9)), "mse")
     note = keras.callbacks.LambdaCallback(
-        on_batch_end=lambda *_: rates.append(float(model.optimizer.learning_rate.numpy()))
+        on_batch_end=lambda batch, logs: rates.append(float(model.optimizer.learning_rate.numpy()))
     )
     warmup = hvd.callbacks.LearningRateWarmupCallback(0.08, warmup_epochs=1)
     decay = hvd.callbacks.LearningRateScheduleCallback(0.08, 0.5, start_epoch=1)

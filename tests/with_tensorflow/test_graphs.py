@@ -23,6 +23,11 @@ def in_session(build):
         return session.run(fetches)
 
 
+def unknown(value):
+    """Hides a constant, on which TensorFlow would run Horovod's op while optimising the graph."""
+    return tf.cast(tf.random.uniform([], 0, 1, tf.int32, seed=1), tf.float64) + value
+
+
 RUNNERS = {"function": in_function, "session": in_session}
 graph_kinds = pytest.mark.parametrize("kind", list(RUNNERS))
 
@@ -88,9 +93,9 @@ def test_cond_and_while_loop(hvd, fw, kind):
 @graph_kinds
 def test_hundreds_of_ops_that_become_ready_in_different_orders(hvd, fw, kind):
     def build():
-        results, previous = {}, tf.random.uniform([], seed=1)
+        results, previous = {}, unknown(0)
         for number in random.Random(hvd.rank()).sample(range(300), 300):
-            previous = previous * 0 + number * (hvd.rank() + 1)
+            previous = tf.minimum(previous, 0) + number * (hvd.rank() + 1)
             results[number] = hvd.allreduce(previous, op=hvd.Sum, name=f"op{number}")
         return tf.stack([results[number] for number in range(300)])
 
@@ -120,7 +125,7 @@ def test_a_function_called_twice_keeps_its_calls_apart(hvd, fw):
     def outer(own):
         inputs = [own, own * 10]
         for _ in range(30):  # a different one comes late on each rank
-            inputs[hvd.rank() % 2] += tf.random.uniform([], seed=1) * 0
+            inputs[hvd.rank() % 2] += tf.cast(unknown(0), tf.float32)
         return tf.stack([inner(tensor) for tensor in inputs])
 
     fw.check(outer(tf.constant(hvd.rank() + 1.0)), [total(hvd), 10 * total(hvd)])
@@ -219,10 +224,10 @@ def test_gradients_by_hand(hvd, fw, kind):
     ]
 
     def build():
-        tensor = tf.ones([size, 2], tf.float64)
+        tensor, weight = tf.fill([size, 2], unknown(1)), unknown(rank + 1)
         with tf.GradientTape(persistent=True) as tape:
             tape.watch(tensor)
-            losses = [tf.reduce_sum(collective(tensor)) * (rank + 1) for collective, _ in cases]
+            losses = [tf.reduce_sum(collective(tensor)) * weight for collective, _ in cases]
         if kind == "session":
             return [tf.gradients(loss, tensor)[0] for loss in losses]
         return [tape.gradient(loss, tensor) for loss in losses]

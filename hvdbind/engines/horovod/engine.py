@@ -29,7 +29,8 @@ class HorovodEngine:
                 f"{horovod.size()}. Use the launcher of the MPI that Horovod was built with."
             )
         self._sets = {s.process_set_id: s for s in (horovod.global_process_set, *initial)}
-        self.place = Place(*(getattr(horovod.mpi_ops, field)() for field in Place._fields))
+        basics = horovod.mpi_ops._basics  # the one place where MXNet's module has all of these
+        self.place = Place(*(getattr(basics, field)() for field in Place._fields))
 
     def submit(self, request: Request, blocking: bool) -> Handle:
         if request.framework.name != self._framework:
