@@ -5,14 +5,17 @@ from __future__ import annotations
 import ctypes
 import os
 from ctypes import CFUNCTYPE, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from functools import partial
 from math import prod
 from typing import Any, Callable, NamedTuple
 
 import tensorflow as tf
 
+from hvdbind.common.extension import parse_version
 from hvdbind.contract.framework import Shape
 
 _library = ctypes.CDLL("libtensorflow_framework.so.2", os.RTLD_NOLOAD)
+_DONE_IS_DURABLE = parse_version(tf.__version__) >= (2, 22)
 _Compute = CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
 _registered: list[object] = []  # TensorFlow calls these for as long as the process lives
 
@@ -43,6 +46,31 @@ _fail = _bind("OpKernelContext_Failure", None, c_void_p, c_void_p)
 _run_done = _bind("RunAsyncOpKernelDoneCallback", None, c_void_p, quick=False)
 
 
+class _MovedCallback(ctypes.Structure):
+    """A libstdc++ `std::function<void()>`.
+
+    Some releases before 2.22 pass the done callback as a pointer into their stack, which is gone by
+    the time an op finishes. So we move it out, and leave one that does nothing in its place.
+    """
+
+    _fields_ = (("state", c_void_p * 2), ("manage", c_void_p), ("invoke", c_void_p))
+    _DESTROY = 3
+    _HARMLESS = ctypes.cast(ctypes.CDLL(None).getpid, c_void_p).value
+
+    @classmethod
+    def take(cls, done: int) -> _MovedCallback:
+        original = cls.from_address(done)
+        moved = cls.from_buffer_copy(original)
+        original.manage = original.invoke = cls._HARMLESS
+        _run_done(done)  # which frees it, in the releases where it is on the heap
+        return moved
+
+    def __call__(self) -> None:
+        itself = ctypes.addressof(self)
+        CFUNCTYPE(None, c_void_p)(self.invoke)(itself)
+        CFUNCTYPE(None, c_void_p, c_void_p, c_int)(self.manage)(itself, itself, self._DESTROY)
+
+
 class Buffer(NamedTuple):
     """An input or output of a running op, valid until the op finishes."""
 
@@ -60,7 +88,7 @@ class Run:
 
     def __init__(self, context: int, done: int) -> None:
         self._context = context
-        self._done = done
+        self._done = partial(_run_done, done) if _DONE_IS_DURABLE else _MovedCallback.take(done)
         self._status = _new_status()
         self._tensors: list[int | None] = []
         self.output_count: int = _count_outputs(context)
@@ -93,7 +121,7 @@ class Run:
         for tensor in self._tensors:
             _delete_tensor(tensor)
         _delete_status(self._status)
-        _run_done(self._done)
+        self._done()
 
 
 def _check(status: int) -> None:

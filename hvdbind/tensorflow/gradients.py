@@ -69,13 +69,15 @@ def _has_gradient(tensor: Any) -> bool:
 
 
 class _Calculus:
+    """Each result truly uses its input, or a rank's graph would lose an op that peers await."""
+
     apply = staticmethod(differentiable)
 
     def vector(self, counts: Sequence[Tensor]) -> Tensor:
         return tf.stack(counts)[None]
 
     def offsets(self, counts: Tensor, member: int) -> list[Tensor]:
-        return list(tf.unstack(tf.reduce_sum(counts[:member], 0)))
+        return list(tf.unstack(tf.cumsum(counts, exclusive=True)[member]))
 
     def pad_rows(self, tensor: Tensor, rows: Tensor) -> Tensor:
         shape = tf.shape(tensor)
@@ -83,5 +85,4 @@ class _Calculus:
         return tf.concat([tensor, padding], 0)
 
     def zeros_like(self, tensor: Tensor) -> Tensor:
-        with tf.control_dependencies([tensor]):  # or TF1 would prune the op that the root awaits
-            return tf.identity(tf.zeros_like(tensor))
+        return tensor - tensor

@@ -3,12 +3,10 @@
 import functools
 import importlib.util
 import inspect
-import runpy
 import sys
 import traceback
 from contextlib import nullcontext
 from multiprocessing.connection import Client
-
 from pathlib import Path
 
 import pytest
