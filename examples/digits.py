@@ -1,4 +1,4 @@
-"""The data and the closing report of the TensorFlow, Keras and MXNet examples."""
+"""The data and the closing report that most of the examples share."""
 
 from types import ModuleType
 

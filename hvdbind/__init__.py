@@ -1,6 +1,8 @@
 """Horovod's API on today's frameworks. Importing this package loads no framework."""
 
+from hvdbind.compat.alias import alias_horovod
+from hvdbind.contract.topology import Topology, topology
 from hvdbind.runner.function import run
 
-__all__ = ["__version__", "run"]
+__all__ = ["Topology", "__version__", "alias_horovod", "run", "topology"]
 __version__ = "0.1.0"

@@ -40,7 +40,8 @@ def frameworks_for(folder, config):
 
 def pytest_ignore_collect(collection_path, config):
     name = collection_path.name
-    return True if name.startswith("with_") and not frameworks_for(name, config) else None
+    by_framework = name.startswith("with_") or name == "conformance"
+    return True if by_framework and not frameworks_for(name, config) else None
 
 
 def pytest_generate_tests(metafunc):

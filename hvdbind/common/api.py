@@ -9,16 +9,19 @@ A trailing underscore writes the result into the input. An `_async` form returns
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 from hvdbind.common import objects
+from hvdbind.common.basics import local_rank
 from hvdbind.common.collectives import Call, run, start
 from hvdbind.common.compression import NoneCompressor, compressed
 from hvdbind.common.handles import issue, issue_single
 from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.contract.engine import Handle
+from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Framework
 from hvdbind.contract.ops import (
     ALLGATHER,
@@ -313,3 +316,23 @@ class Collectives(Generic[T]):
     ) -> list[Any]:
         """Returns every rank's object, in order of rank."""
         return objects.allgather_object(self._framework, obj, name, process_set)
+
+    @contextmanager
+    def local_rank_zero_first(self) -> Iterator[None]:
+        """One rank on each host runs the block, and the others run it once that has ended well."""
+        if local_rank() != 0:
+            self._share_outcome(None)
+            yield
+            return
+        try:
+            yield
+        except BaseException as error:
+            with suppress(HorovodInternalError):  # this rank's own error says more
+                self._share_outcome(f"{type(error).__name__}: {error}")
+            raise
+        self._share_outcome(None)
+
+    def _share_outcome(self, error: str | None) -> None:
+        for rank, text in enumerate(self.allgather_object(error, "local_rank_zero_first")):
+            if text is not None:
+                raise HorovodInternalError(f"local_rank_zero_first failed on rank {rank}: {text}")

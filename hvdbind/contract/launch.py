@@ -19,6 +19,8 @@ class Launch(NamedTuple):
     local_size: int | None = None
     job: str | None = None  # the same on all ranks, and on no other job's
     folder: str | None = None  # hvdrun's, for the ledger
+    node_rank: int | None = None
+    node_count: int | None = None
 
 
 ALONE = Launch("python", rank=0, size=1, local_rank=0, local_size=1)
@@ -44,6 +46,11 @@ _LAUNCHERS = [
     ("mpirun", ("PMIX_RANK",), ("PMIX_RANK", "PMIX_SIZE")),
 ]
 
+_NODES = {
+    "horovodrun": ("HOROVOD_CROSS_RANK", "HOROVOD_CROSS_SIZE"),
+    "torchrun": ("GROUP_RANK", "GROUP_WORLD_SIZE"),
+    "srun": ("SLURM_NODEID", "SLURM_STEP_NUM_NODES"),
+}
 _TORCH_JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
 
 
@@ -57,7 +64,7 @@ def recognise(environment: Mapping[str, str]) -> Launch:
                     f"{variables[0]}={launch.rank} does not fit {variables[1]}={launch.size}. "
                     "Ranks count from 0; correct or unset these variables."
                 )
-            return _complete(launch, environment)
+            return _add_nodes(_complete(launch, environment), environment)
     return ALONE
 
 
@@ -72,6 +79,17 @@ def _complete(launch: Launch, environment: Mapping[str, str]) -> Launch:
         if node is not None and node < len(tasks):
             return launch._replace(local_size=tasks[node])
     return launch
+
+
+def _add_nodes(launch: Launch, environment: Mapping[str, str]) -> Launch:
+    if launch.launcher not in _NODES:
+        return launch
+    rank, count = (_number(environment, variable) for variable in _NODES[launch.launcher])
+    # Horovod's cross rank counts only the hosts that have this local rank.
+    uneven = (count or 0) * (launch.local_size or 0) != launch.size
+    if launch.launcher == "horovodrun" and launch.local_rank and uneven:
+        return launch
+    return launch._replace(node_rank=rank, node_count=count)
 
 
 def _tasks_per_node(text: str) -> list[int]:

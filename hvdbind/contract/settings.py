@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from hvdbind.contract.launch import Launch, recognise
 
 ENGINE = "HVDBIND_ENGINE"
 ENGINES = ("auto", "shm", "mpi", "gloo", "horovod")
+ALIAS_FOLDER = str(Path(__file__).parent.parent / "compat" / "shim")  # holds a `horovod` module
 
 
 class StallLimits(NamedTuple):
@@ -21,6 +24,17 @@ class StallLimits(NamedTuple):
 
 def environment() -> dict[str, str]:
     return dict(os.environ)
+
+
+def with_alias(environment: Mapping[str, str], wanted: bool = True) -> dict[str, str]:
+    """An environment in which Python starts with the `horovod` alias on, or off."""
+    folders = environment.get("PYTHONPATH", "").split(os.pathsep)
+    others = [folder for folder in folders if folder not in ("", ALIAS_FOLDER)]
+    return {**environment, "PYTHONPATH": os.pathsep.join([ALIAS_FOLDER] * wanted + others)}
+
+
+def pass_alias_on() -> None:
+    os.environ["PYTHONPATH"] = with_alias(os.environ)["PYTHONPATH"]
 
 
 def launch() -> Launch:

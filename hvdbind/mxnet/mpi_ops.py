@@ -49,6 +49,7 @@ grouped_reducescatter_async = _ops.grouped_reducescatter_async
 barrier = _ops.barrier
 broadcast_object = _ops.broadcast_object
 allgather_object = _ops.allgather_object
+local_rank_zero_first = _ops.local_rank_zero_first
 
 
 def allreduce(

@@ -43,6 +43,7 @@ grouped_reducescatter_async = _ops.grouped_reducescatter_async
 barrier = _ops.barrier
 broadcast_object = _ops.broadcast_object
 allgather_object = _ops.allgather_object
+local_rank_zero_first = _ops.local_rank_zero_first
 
 __all__ = [
     "Compression",
@@ -70,6 +71,7 @@ __all__ = [
     "grouped_reducescatter",
     "grouped_reducescatter_async",
     "join",
+    "local_rank_zero_first",
     "poll",
     "reducescatter",
     "reducescatter_async",

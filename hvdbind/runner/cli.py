@@ -28,6 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("-np", "--num-proc", type=_count, metavar="N", help="the number of ranks")
     add("--engine", choices=settings.ENGINES, help=f"what runs the collectives ({settings.ENGINE})")
+    add("--as-horovod", action="store_true", help="make `import horovod` give hvdbind")
     add("-cb", "--check-build", action="store_true", help="show which engines serve each framework")
     add("-v", "--version", action="version", version=hvdbind.__version__)
     add("command", nargs=argparse.REMAINDER, help="the program and its arguments")
@@ -53,15 +54,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         hint = f" Try: python {command[0]}" if command[0].endswith(".py") else ""
         parser.error(f"{command[0]!r} is not on PATH, or is not an executable file.{hint}")
     try:
-        return _launch(command, options.num_proc, options.engine or settings.engine())
+        engine = options.engine or settings.engine()
+        environment = {**settings.environment(), settings.ENGINE: engine}
+        if options.as_horovod:
+            environment = settings.with_alias(environment)
+        return _launch(command, options.num_proc, environment)
     except (OSError, ValueError) as error:
         parser.exit(1, f"hvdrun: {error}\n")
 
 
-def _launch(command: list[str], size: int, engine: str) -> int:
-    environment = {**settings.environment(), settings.ENGINE: engine}
-    if engine == "horovod":
-        command = handover.horovodrun(command, size)
+def _launch(command: list[str], size: int, environment: dict[str, str]) -> int:
+    if environment[settings.ENGINE] == "horovod":
+        command, environment = handover.horovodrun(command, size, environment)
         os.execve(command[0], command, environment)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup

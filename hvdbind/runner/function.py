@@ -36,6 +36,17 @@ def run(
 
     If ranks fail, raises the exception of the first to do so.
     """
+    return run_with(fn, args, kwargs, num_proc, sys.executable, None)
+
+
+def run_with(
+    fn: Callable[..., T],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    num_proc: int,
+    python: str,
+    log_folder: str | None,
+) -> list[T]:
     if not callable(fn):
         raise TypeError(f"run takes a function, not {fn!r}.")
     if not isinstance(num_proc, int) or num_proc < 1:
@@ -44,7 +55,7 @@ def run(
         with Path(folder, "call").open("wb") as file:
             pickle.dump(sys.path, file)  # first, as the call may refer to modules on it
             cloudpickle.dump((fn, tuple(args), dict(kwargs or {})), file)
-        _launch([sys.executable, "-m", "hvdbind.runner.worker", folder], num_proc, folder)
+        _launch([python, "-m", "hvdbind.runner.worker", folder], num_proc, folder, log_folder)
         results = [Path(folder, f"result.{rank}") for rank in range(num_proc)]
         for rank, result in enumerate(results):
             if not result.exists():
@@ -52,12 +63,15 @@ def run(
         return [pickle.loads(result.read_bytes()) for result in results]
 
 
-def _launch(command: list[str], size: int, folder: str) -> None:
+def _launch(command: list[str], size: int, folder: str, log_folder: str | None) -> None:
+    environment = settings.environment()
     if settings.engine() == "horovod":
-        if status := subprocess.call(handover.horovodrun(command, size)):
+        command, environment = handover.horovodrun(command, size, environment)
+        command[1:1] = ["--output-filename", str(log_folder)] if log_folder else []
+        if status := subprocess.call(command, env=environment):
             errors = sorted(Path(folder).glob("error.*"), key=lambda path: path.stat().st_mtime_ns)
             _raise(errors[0] if errors else None, f"horovodrun exited with status {status}.")
-    elif failure := supervise(command, size, settings.environment(), folder):
+    elif failure := supervise(command, size, environment, folder, log_folder):
         _raise(Path(folder, f"error.{failure.rank}"), str(failure))
 
 

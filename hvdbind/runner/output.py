@@ -6,6 +6,7 @@ import os
 import re
 import selectors
 import time
+from pathlib import Path
 from typing import IO
 
 HOLD_SECONDS = 0.1  # how long the start of a line waits for its end
@@ -66,7 +67,9 @@ class _Source:
 
 
 class Relay:
-    def __init__(self) -> None:
+    def __init__(self, log_folder: str | None) -> None:
+        self._log_folder = log_folder
+        self._logs: dict[tuple[int, int], Path] = {}
         self._selector = selectors.PollSelector()
         out = _Screen()
         self._screens = {1: out, 2: out if os.path.sameopenfile(1, 2) else _Screen()}
@@ -79,6 +82,10 @@ class Relay:
                 f"[{rank}]<{label}>:", target, self._screens[target]
             )
             self._selector.register(pipe, selectors.EVENT_READ, (rank, target))
+            if self._log_folder:
+                log = self._logs[rank, target] = Path(self._log_folder, f"rank.{rank}", label)
+                log.parent.mkdir(parents=True, exist_ok=True)
+                log.write_bytes(b"")
 
     def pump(self, timeout: float) -> bool:
         """Relays what comes within `timeout`. Returns whether anything did."""
@@ -87,6 +94,9 @@ class Relay:
             rank, target = key.data
             if data := os.read(key.fd, 1 << 16):
                 self._sources[key.data].feed(data)
+                if key.data in self._logs:
+                    with self._logs[key.data].open("ab") as log:
+                        log.write(data)
                 self.last_to_complain = rank if target == 2 else self.last_to_complain
             else:
                 self._selector.unregister(key.fileobj)

@@ -47,11 +47,15 @@ class Failure(NamedTuple):
 
 
 def supervise(
-    command: Sequence[str], size: int, environment: Mapping[str, str], folder: str
+    command: Sequence[str],
+    size: int,
+    environment: Mapping[str, str],
+    folder: str,
+    log_folder: str | None = None,
 ) -> Failure | None:
-    """Runs the job to its end. `folder` is private to it."""
+    """Runs the job to its end. `folder` is private to it; `log_folder` gets its output too."""
     with ExitStack() as cleanup:
-        ranks = _Ranks(folder, cleanup)
+        ranks = _Ranks(folder, cleanup, Relay(log_folder))
         try:
             for rank in range(size):
                 ranks.start(command, rank_environment(environment, rank, size, folder))
@@ -75,9 +79,9 @@ class _Ranks:
     No rank is reaped before its group is killed: until then its id cannot go to another process.
     """
 
-    def __init__(self, folder: str, cleanup: ExitStack) -> None:
+    def __init__(self, folder: str, cleanup: ExitStack, relay: Relay) -> None:
         self.statuses: dict[int, int] = {}
-        self.relay = Relay()
+        self.relay = relay
         self._processes: list[subprocess.Popen[bytes]] = []
         self._cleanup = cleanup
         self._ledger = Ledger(folder)

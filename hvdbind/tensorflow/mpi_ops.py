@@ -81,6 +81,7 @@ broadcast_async_ = _ops.broadcast_async_
 alltoall_async = _ops.alltoall_async
 reducescatter_async = _ops.reducescatter_async
 grouped_reducescatter_async = _ops.grouped_reducescatter_async
+local_rank_zero_first = _ops.local_rank_zero_first
 
 
 def allreduce(

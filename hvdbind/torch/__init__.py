@@ -6,6 +6,7 @@ from hvdbind.common.extension import require
 require("torch")
 
 from hvdbind.common import *
+from hvdbind.torch import data
 from hvdbind.torch.compression import Compression
 from hvdbind.torch.functions import (
     allgather_object,
@@ -36,6 +37,7 @@ from hvdbind.torch.mpi_ops import (
     grouped_reducescatter,
     grouped_reducescatter_async,
     join,
+    local_rank_zero_first,
     poll,
     reducescatter,
     reducescatter_async,
@@ -66,6 +68,7 @@ __all__ = [
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "data",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",
@@ -75,6 +78,7 @@ __all__ = [
     "grouped_reducescatter",
     "grouped_reducescatter_async",
     "join",
+    "local_rank_zero_first",
     "poll",
     "reducescatter",
     "reducescatter_async",

@@ -15,6 +15,7 @@ from hvdbind.common.training import GradientRule, check_passes, resolve_groups
 from hvdbind.contract.ops import Adasum, Average
 from hvdbind.torch.buckets import name_parameters, parameters_of
 from hvdbind.torch.compression import Compression
+from hvdbind.torch.mpi_ops import allreduce_async
 from hvdbind.torch.reducer import GradientReducer
 from hvdbind.torch.stepping import AdasumSteps, LocalSteps, ReducingSteps
 
@@ -99,6 +100,11 @@ def _horovod_subclass(base: Any) -> type:
         def set_backward_passes_per_step(self, passes: int) -> None:
             self._steps.set_passes(check_passes(passes))
             self.backward_passes_per_step = passes
+
+        def _allreduce_grad_async(self, parameter: Tensor) -> tuple[int, None]:
+            """A handle and no context, as in Horovod. ignite knows a wrapped optimizer by it."""
+            options = {"op": self.op, "process_set": self.process_set}
+            return allreduce_async(parameter.grad, **options), None  # type: ignore[arg-type]
 
         def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
             self._steps.before_zero_grad()

@@ -1,5 +1,8 @@
 """Questions about the job, and arguments that make no sense."""
 
+import time
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -54,3 +57,16 @@ def test_bad_arguments_name_their_cause(hvd, fw):
         with pytest.raises(error, match=message):
             call()
     fw.check(hvd.allreduce(tensor, op=hvd.Sum), [size] * size)
+
+
+def test_local_rank_zero_goes_first(hvd):
+    built = Path("built by local rank zero")
+    with hvd.local_rank_zero_first():
+        if hvd.local_rank() == 0:
+            time.sleep(0.1)
+            built.touch()
+        assert built.exists()
+    error = hvd.HorovodInternalError if hvd.local_rank() else OSError
+    with pytest.raises(error, match="disk full"), hvd.local_rank_zero_first():
+        assert hvd.local_rank() == 0
+        raise OSError("disk full")

@@ -84,3 +84,11 @@ def test_names_and_signatures(framework):
             )
     assert compared > 40
     assert not problems, "\n".join(problems)
+
+
+def test_the_keywords_of_run():
+    import horovod
+
+    from hvdbind.compat import runner
+
+    assert not list(differences("run", horovod.run, runner.run))

@@ -105,13 +105,18 @@ class Programs:
     def python(self, source, status=0, **variables):
         return self.run(self.script(source), status, **variables)
 
-    def example(self, name, **variables):
+    def example(self, name, *options, **variables):
         """Runs one on 2 ranks, and checks what all of them report."""
-        command = [*launcher(self.engine, 2), sys.executable, str(ROOT / "examples" / name)]
+        command = [*launcher(self.engine, 2), *options, sys.executable, ROOT / "examples" / name]
         output = self.run(command, **variables).stdout
         assert f"2 ranks on the {self.engine} engine" in output
         assert float(re.search(r"test accuracy: ([\d.]+)%", output)[1]) > 95
         assert "replicas identical: True" in output
+
+    def aliased_job(self, size, source, **variables):
+        python, path = self.script(source)
+        aliasing = [python, "-m", "hvdbind", "--as-horovod", path]
+        return self.run([*launcher(self.engine, size), *aliasing], **variables)
 
     def job(self, size, source, status=0, **variables):
         return self.run([*launcher(self.engine, size), *self.script(source)], status, **variables)

@@ -1,7 +1,10 @@
 """Telling launchers apart by their variables."""
 
+import os
+
 import pytest
 
+import hvdbind
 from hvdbind.contract.launch import recognise
 
 SLURM_BATCH = {"SLURM_PROCID": "0", "SLURM_NTASKS": "7"}
@@ -36,3 +39,30 @@ def test_the_innermost_launcher_wins(variables, expected):
 def test_a_bad_rank_names_its_variable(rank):
     with pytest.raises(ValueError, match="HOROVOD_RANK"):
         recognise({"HOROVOD_RANK": rank, "HOROVOD_SIZE": "2"})
+
+
+def horovodrun(*numbers):
+    fields = ["RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE"]
+    return {f"HOROVOD_{field}": str(number) for field, number in zip(fields, numbers)}
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, (0, 1, 0, 1, 0, 1)),
+        ({**SRUN, "SLURM_STEP_NUM_NODES": "4"}, (6, 7, 0, 1, 3, 4)),
+        (
+            {**TORCHRUN, "WORLD_SIZE": "6", "GROUP_RANK": "0", "GROUP_WORLD_SIZE": "2"},
+            (1, 6, 1, 3, 0, 2),
+        ),
+        (horovodrun(3, 4, 1, 2, 1, 2), (3, 4, 1, 2, 1, 2)),
+        (
+            horovodrun(2, 3, 1, 2, 0, 1),
+            (2, 3, 1, 2, None, None),
+        ),  # the second of hosts with 1 and 2
+        (OPEN_MPI, (2, 4, None, None, None, None)),
+    ],
+)
+def test_topology_says_what_the_launcher_does_and_no_more(monkeypatch, variables, expected):
+    monkeypatch.setattr(os, "environ", variables)
+    assert hvdbind.topology() == expected

@@ -1,0 +1,1 @@
+"""The opt-in `horovod` alias, and the names that only old clients need."""

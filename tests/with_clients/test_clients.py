@@ -1,0 +1,27 @@
+"""Trainers that import Horovod by themselves, as released, against one process."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness.programs import HVDRUN
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("client", ["lightning", "tensorpack"])
+def test_a_client_under_hvdrun(programs, client):
+    command = [*HVDRUN, "-np", "2", "--as-horovod", sys.executable, HERE / f"use_{client}.py"]
+    ran = programs.run(command, TF_USE_LEGACY_KERAS="1")
+    assert ran.stdout.count("all checks passed") == 2
+
+
+def test_ignite_starting_its_own_ranks(programs):
+    ran = programs.run([sys.executable, "-m", "hvdbind", "--as-horovod", HERE / "use_ignite.py"])
+    assert ran.stdout.count("all checks passed") == 3 + 2
+
+
+@pytest.mark.parametrize("client", ["lightning", "ignite"])
+def test_the_examples(programs, client):
+    programs.example(f"{client}_digits.py", "--as-horovod")

@@ -1,0 +1,96 @@
+"""`import horovod` as a name for hvdbind."""
+
+import sys
+
+import pytest
+
+from harness.programs import HVDRUN
+from hvdbind.runner.hosts import parse_hosts
+
+PROGRAM = """
+    import importlib.util, multiprocessing, subprocess, sys, pytest
+
+    def is_ours():
+        import horovod.common, hvdbind.common
+        return horovod.common is hvdbind.common
+
+    if __name__ == "__main__":
+        if sys.argv[1:] == ["by call"]:
+            assert importlib.util.find_spec("horovod") is None
+            import hvdbind
+            hvdbind.alias_horovod()
+            hvdbind.alias_horovod()
+        assert importlib.util.find_spec("horovod.runner.util.threads")
+        import horovod, hvdbind.common.exceptions
+        from horovod.common import check_extension, init, rank, size
+        from horovod.common.util import is_version_greater_equal_than
+        from horovod.runner.util.threads import in_thread
+        assert is_ours() and horovod.__file__ == hvdbind.__file__
+        assert is_version_greater_equal_than(horovod.__version__, "0.28.0")
+        assert not is_version_greater_equal_than("2.9.1", "2.10.0")
+        assert importlib.import_module("horovod.common.exceptions") is hvdbind.common.exceptions
+        assert hvdbind.common.__spec__.name == "hvdbind.common"
+        in_thread(init).join()
+        assert (rank(), size()) == (hvdbind.common.rank(), 1)
+        with pytest.raises(ImportError, match="has nothing like horovod.spark"):
+            import horovod.spark
+        with pytest.raises(ImportError, match="mine.* is missing. Reinstall it with WITH_MINE=1"):
+            check_extension("my.ops", "WITH_MINE", __file__, "mine")
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            assert pool.apply(is_ours)
+        assert hvdbind.run(is_ours) == horovod.runner.run(is_ours, num_proc=2) == [True, True]
+        subprocess.run([sys.executable, "-c", "import horovod.common"], check=True)
+    """
+
+
+@pytest.mark.parametrize("way", ["hvdrun", "module", "by call"])
+def test_each_way_to_turn_it_on(programs, way):
+    python, path = programs.script(PROGRAM)
+    before = {
+        "hvdrun": [*HVDRUN, "-np", "1", "--as-horovod", python],
+        "module": [python, "-m", "hvdbind", "--as-horovod"],
+        "by call": [python],
+    }
+    programs.run([*before[way], path, way])
+
+
+def test_the_module_needs_a_program(programs):
+    ran = programs.run([sys.executable, "-m", "hvdbind", "--as-horovod"], status=2)
+    assert "then a program" in ran.stderr
+
+
+def test_horovod_run_and_its_keywords(programs):
+    (programs.folder / "hosts").write_bytes(b"# mine\r\n\r\n localhost slots=2 \r\n")
+    programs.python(
+        """
+        import pathlib, pytest, hvdbind
+        hvdbind.alias_horovod()
+        import horovod
+
+        def work():
+            print("from", hvdbind.topology().rank)
+            return hvdbind.topology()
+
+        assert horovod.run(work) == [(0, 1, 0, 1, 0, 1)]
+        placed = horovod.run(work, np=2, hostfile="hosts", use_gloo=True, output_filename="logs")
+        assert placed == [(0, 2, 0, 2, 0, 1), (1, 2, 1, 2, 0, 1)]
+        assert pathlib.Path("logs/rank.1/stdout").read_text() == "from 1\\n"
+        with pytest.raises(ValueError, match="than the 1 slots"):
+            horovod.run(work, num_proc=2, hosts="localhost:1")
+        with pytest.raises(NotImplementedError, match="not on elsewhere.invalid"):
+            horovod.run(work, hosts="elsewhere.invalid:1")
+        with pytest.raises(NotImplementedError, match="elastic"):
+            horovod.run(work, min_num_proc=1)
+        """
+    )
+
+
+def test_hosts_as_people_write_them():
+    assert parse_hosts("a:2, b : 3\r\n\n c  slots=4 # four\nd") == [
+        ("a", 2),
+        ("b", 3),
+        ("c", 4),
+        ("d", 1),
+    ]
+    with pytest.raises(ValueError, match="'a slots=many'"):
+        parse_hosts("a slots=many")
