@@ -307,6 +307,37 @@ static PyObject *native_reduce(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *native_fold(PyObject *Py_UNUSED(module), PyObject *args) {
+    char *target;
+    PyObject *addresses;
+    Py_ssize_t bytes;
+    struct reduction how;
+    if (!PyArg_ParseTuple(args, "O&O!nO&", to_address, &target, &PyList_Type, &addresses, &bytes,
+                          to_reduction, &how))
+        return NULL;
+    const int count = (int)PyList_Size(addresses);
+    if (!count || bytes < 0) return PyErr_Format(PyExc_ValueError, "there is nothing to fold");
+    const char **inputs = PyMem_Malloc((size_t)count * sizeof *inputs);
+    if (!inputs) return PyErr_NoMemory();
+    for (int i = 0; i < count && to_address(PyList_GetItem(addresses, i), &inputs[i]);) i++;
+    if (!PyErr_Occurred()) {
+        Py_BEGIN_ALLOW_THREADS
+        how.run(&how, target, inputs, count, (size_t)bytes);
+        Py_END_ALLOW_THREADS
+    }
+    PyMem_Free(inputs);
+    if (PyErr_Occurred()) return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *native_view(PyObject *Py_UNUSED(module), PyObject *args) {
+    enum { WRITABLE = 0x200 }; /* PyBUF_WRITE, which the limited API names only from 3.11 */
+    char *data;
+    Py_ssize_t bytes;
+    if (!PyArg_ParseTuple(args, "O&n", to_address, &data, &bytes)) return NULL;
+    return PyMemoryView_FromMemory(data, bytes, WRITABLE);
+}
+
 static PyObject *native_fingerprint(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *data;
     Py_ssize_t bytes;
@@ -338,7 +369,7 @@ static PyType_Spec arena_spec = {
 
 static PyMethodDef functions[] = {
     FUNCTION(arena_bytes), FUNCTION(snapshot), FUNCTION(reduce), FUNCTION(fingerprint),
-    {NULL, NULL, 0, NULL},
+    FUNCTION(fold),        FUNCTION(view),     {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {

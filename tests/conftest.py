@@ -16,7 +16,7 @@ from harness.jobs import Plan, SharedJob  # noqa: E402
 from harness.programs import Programs  # noqa: E402
 
 FRAMEWORKS = ["numpy", "torch", "tensorflow", "mxnet"]
-SIZES = {"shm": "1,2,3,4", "horovod": "2,3"}
+SIZES = {"shm": "1,2,3,4", "mpi": "2,3", "gloo": "2,3", "horovod": "2,3"}
 
 
 def pytest_addoption(parser):
@@ -62,7 +62,7 @@ def plan_of(item):
 
 def applies(item):
     engine, plan = item.config.getoption("--engine"), plan_of(item)
-    if item.get_closest_marker("horovod" if engine == "shm" else "native"):
+    if item.get_closest_marker("native" if engine == "horovod" else "horovod"):
         return False
     if plan and engine == "horovod":
         for mark in item.iter_markers("not_on_horovod"):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import logging
 import sys
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from hvdbind import engines
@@ -15,9 +15,10 @@ from hvdbind.common import process_sets as sets
 from hvdbind.common.extension import imported_frameworks
 from hvdbind.common.process_sets import ProcessSet
 from hvdbind.contract import settings
-from hvdbind.contract.ledger import LEFT, Ledger
+from hvdbind.contract.ledger import JOINED, LEFT, tell_launcher
 
 _lock = threading.RLock()
+_log = logging.getLogger("hvdbind")
 
 
 def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:
@@ -40,11 +41,16 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
 
 
 def _start(comm: Any, initial: list[ProcessSet], dynamic: bool) -> None:
+    if level := settings.log_level():
+        _log.setLevel(level)
+        if not _log.hasHandlers():
+            _log.addHandler(logging.StreamHandler())
     listed = [entry.ranks for entry in initial if entry.ranks is not None]
     expected_size = len(comm) if comm and isinstance(comm, tuple) else settings.launch().size
     for index, ranks in enumerate(listed if expected_size else ()):
         sets.check_new(ranks, expected_size or 0, listed[:index])
     wanted = [entry.mpi_comm or tuple(entry.ranks or ()) for entry in initial]
+    tell_launcher(settings.launch(), JOINED, None)
     job.running = job.Job(engines.start(imported_frameworks, comm, wanted, dynamic))
     # Registered last so that it runs first, before any framework's own teardown.
     atexit.unregister(shutdown)
@@ -57,6 +63,7 @@ def _start(comm: Any, initial: list[ProcessSet], dynamic: bool) -> None:
     for process_set, members in zip([sets.global_process_set, *initial], all_members):
         sets.register(process_set, members)
     sets.global_process_set.mpi_comm = None if isinstance(comm, tuple) else comm
+    _log.info("hvdbind: rank %d of %d, on the %s engine", rank(), size(), engine_name())
 
 
 def _recognise(process_sets: list[ProcessSet]) -> None:
@@ -80,15 +87,7 @@ def shutdown() -> None:
             return
         sets.forget_all()
         if not ending.inherited:
-            _tell_launcher()
-            ending.engine.close()
-
-
-def _tell_launcher() -> None:
-    launch = settings.launch()
-    if launch.folder and launch.rank is not None:
-        with suppress(OSError):  # the launcher may be gone
-            Ledger(launch.folder).record(launch.rank, LEFT)
+            tell_launcher(settings.launch(), LEFT, ending.engine.close())
 
 
 def is_initialized() -> bool:
@@ -96,7 +95,7 @@ def is_initialized() -> bool:
 
 
 def engine_name() -> str:
-    """The engine that `init()` chose: "shm" or "horovod"."""
+    """The engine that `init()` chose: "shm", "mpi", "gloo" or "horovod"."""
     return job.current().engine.name
 
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Callable, TypeVar
 
 from hvdbind.runner.function import run_with
-from hvdbind.runner.hosts import check_local, parse_hosts
 
 T = TypeVar("T")
 
@@ -42,14 +40,29 @@ def run(
     min_np: int | None = None,
     max_np: int | None = None,
 ) -> list[T]:
-    """`hvdbind.run` on this host. docs/migration.md says which keywords have no effect."""
-    if host_discovery_script or min_num_proc or min_np:
-        raise NotImplementedError("hvdbind has no elastic training. Give a fixed num_proc.")
-    if hosts and hostfile:
-        raise ValueError("Give hosts or hostfile, not both.")
+    """`hvdbind.run` with hvdrun's options. docs/migration.md says which have no effect."""
     if use_gloo and use_mpi:
         raise ValueError("Give use_gloo or use_mpi, not both.")
+    if hosts and hostfile:
+        raise ValueError("Give hosts or hostfile, not both.")
+    names = network_interfaces or network_interface
+    options = {
+        "min-np": min_num_proc or min_np,
+        "max-np": max_num_proc or max_np,
+        "slots-per-host": slots,
+        "reset-limit": reset_limit,
+        "hosts": hosts or None,
+        "hostfile": hostfile or None,
+        "host-discovery-script": host_discovery_script,
+        "start-timeout": start_timeout,
+        "ssh-port": ssh_port,
+        "ssh-identity-file": ssh_identity_file,
+        "output-filename": output_filename,
+        "mpi-args": mpi_args,
+        "network-interfaces": names and (names if isinstance(names, str) else ",".join(names)),
+    }
+    flags = [f"--{flag}={value}" for flag, value in options.items() if value is not None]
+    flags += ["--blacklist-cooldown-range", *map(str, cooldown_range)] if cooldown_range else []
+    flags += ["--verbose"] * bool(verbose)
     size = num_proc if np is None else np
-    if hosts or hostfile:
-        check_local(parse_hosts(hosts or Path(str(hostfile)).read_text("utf-8-sig")), size)
-    return run_with(func, args, kwargs, size, executable or sys.executable, output_filename)
+    return run_with(func, args, kwargs, size, executable or sys.executable, flags)

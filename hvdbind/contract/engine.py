@@ -82,4 +82,5 @@ class Engine(Protocol):
     def feature(self, query: str) -> Any:
         """Answers one of Horovod's queries, such as "mpi_enabled"."""
 
-    def close(self) -> None: ...
+    def close(self) -> int:
+        """Returns how many ranks it saw leave first."""

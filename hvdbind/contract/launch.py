@@ -6,7 +6,24 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+# What our own launchers set, beside Horovod's variables.
+JOB = "HVDBIND_JOB"
 JOB_FOLDER = "HVDBIND_JOB_FOLDER"
+HUB = "HVDBIND_HUB"
+SECRET = "HVDBIND_SECRET"
+WORKER = "HVDBIND_WORKER"  # only in an elastic job, where ranks change
+GENERATION = "HVDBIND_GENERATION"
+
+
+class HubAddress(NamedTuple):
+    endpoints: str  # address:port, with commas between alternatives
+    secret: str
+
+    def variables(self) -> dict[str, str]:
+        return {HUB: self.endpoints, SECRET: self.secret}
+
+    def __repr__(self) -> str:
+        return f"HubAddress({self.endpoints!r})"
 
 
 class Launch(NamedTuple):
@@ -21,6 +38,14 @@ class Launch(NamedTuple):
     folder: str | None = None  # hvdrun's, for the ledger
     node_rank: int | None = None
     node_count: int | None = None
+    hub: HubAddress | None = None
+    worker: int | None = None
+    generation: int = 0
+
+    @property
+    def process(self) -> int | None:
+        """The number by which the launcher knows this process."""
+        return self.rank if self.worker is None else self.worker
 
 
 ALONE = Launch("python", rank=0, size=1, local_rank=0, local_size=1)
@@ -35,6 +60,7 @@ _FIELDS = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
 _LAUNCHERS = [
     ("torchrun", ("TORCHELASTIC_RUN_ID", "RANK"), _TORCH),
     ("hvdrun", (JOB_FOLDER,), _HOROVOD),
+    ("Ray", (JOB,), _HOROVOD),
     ("horovodrun", _HOROVOD[:2], _HOROVOD),
     ("mpirun", ("OMPI_COMM_WORLD_SIZE",), tuple(f"OMPI_COMM_WORLD_{f}" for f in _FIELDS)),
     ("mpirun", ("MV2_COMM_WORLD_SIZE",), tuple(f"MV2_COMM_WORLD_{f}" for f in _FIELDS)),
@@ -47,6 +73,7 @@ _LAUNCHERS = [
 ]
 
 _NODES = {
+    **dict.fromkeys(["hvdrun", "Ray"], ("HVDBIND_NODE_RANK", "HVDBIND_NODE_COUNT")),
     "horovodrun": ("HOROVOD_CROSS_RANK", "HOROVOD_CROSS_SIZE"),
     "torchrun": ("GROUP_RANK", "GROUP_WORLD_SIZE"),
     "srun": ("SLURM_NODEID", "SLURM_STEP_NUM_NODES"),
@@ -69,8 +96,15 @@ def recognise(environment: Mapping[str, str]) -> Launch:
 
 
 def _complete(launch: Launch, environment: Mapping[str, str]) -> Launch:
-    if launch.launcher == "hvdrun":
-        return launch._replace(job=environment[JOB_FOLDER], folder=environment[JOB_FOLDER])
+    if launch.launcher in ("hvdrun", "Ray"):
+        generation = _number(environment, GENERATION) or 0
+        return launch._replace(
+            job=f"{environment.get(JOB)} {generation}",
+            folder=environment.get(JOB_FOLDER),
+            hub=HubAddress(environment[HUB], environment[SECRET]) if HUB in environment else None,
+            worker=_number(environment, WORKER),
+            generation=generation,
+        )
     if launch.launcher == "torchrun" and "MASTER_PORT" in environment:
         return launch._replace(job=" ".join(environment.get(name, "") for name in _TORCH_JOB))
     if launch.launcher == "srun":

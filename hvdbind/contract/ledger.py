@@ -1,40 +1,39 @@
-"""The order in which the ranks of an hvdrun job ended.
+"""What the ranks of an hvdrun job and their launcher tell each other, through two files.
 
-A rank that fails leaves the job at once but may take a while to exit, so the ranks that it brings
-down can exit before it. The ledger lets the launcher tell cause from effect, and lets ranks that
-are waiting to meet learn that a peer will never come. It lasts as long as the job.
+Ranks append entries to the ledger, and the launcher keeps one notice up to date. Each host has its
+own copy of both, in a private folder that lasts as long as the job.
 """
 
 from __future__ import annotations
 
+import json
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from hvdbind.contract.launch import Launch
+
+# A rank that fails leaves the job at once but may take a while to exit, so the ranks that it brings
+# down can exit before it. Each says how many it saw go first, which tells cause from effect.
 LEFT = "left"
-EXITED = "exited"
+JOINED = "joined"
 
 
-class Ledger:
-    def __init__(self, folder: str) -> None:
-        self._path = Path(folder, "ledger")
+class Notice(NamedTuple):
+    """Processes are known by their worker numbers, which are their ranks unless it is elastic."""
 
-    def create(self) -> None:
-        self._path.touch()
+    members: list[int]  # in order of rank
+    exited: list[int]
 
-    def record(self, rank: int, event: str) -> None:
-        with self._path.open("a") as file:
-            file.write(f"{rank} {event}\n")
+    def exited_ranks(self) -> set[int]:
+        return {rank for rank, worker in enumerate(self.members) if worker in self.exited}
 
-    def exited(self) -> set[int]:
-        return {rank for rank, event in self._entries() if event == EXITED}
 
-    def order_of_ending(self) -> list[int]:
-        """Ranks by the last time they left the job or, if they never did, by their exit."""
-        ended: dict[int, int] = {}
-        for line, (rank, event) in enumerate(self._entries()):
-            if event == LEFT or rank not in ended:
-                ended[rank] = line
-        return sorted(ended, key=ended.__getitem__)
+def tell_launcher(launch: Launch, event: str, detail: Any) -> None:
+    if launch.folder:
+        with suppress(OSError), Path(launch.folder, "ledger").open("a") as file:  # it may be gone
+            file.write(json.dumps([launch.process, event, detail]) + "\n")
 
-    def _entries(self) -> list[tuple[int, str]]:
-        whole_lines = self._path.read_text().split("\n")[:-1]
-        return [(int(rank), event) for rank, event in map(str.split, whole_lines)]
+
+def read_notice(folder: str) -> Notice:
+    return Notice(*json.loads(Path(folder, "notice").read_text()))

@@ -8,10 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from hvdbind.contract.launch import Launch, recognise
+from hvdbind.contract.launch import SECRET, Launch, recognise
 
 ENGINE = "HVDBIND_ENGINE"
 ENGINES = ("auto", "shm", "mpi", "gloo", "horovod")
+INTERFACE = "HOROVOD_GLOO_IFACE"
+LINK_TIMEOUT = "HOROVOD_GLOO_TIMEOUT_SECONDS"
+LOG_LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
 ALIAS_FOLDER = str(Path(__file__).parent.parent / "compat" / "shim")  # holds a `horovod` module
 
 
@@ -57,6 +60,50 @@ def horovod_xla_ops() -> bool:
     return bool(_amount("HOROVOD_ENABLE_XLA_OPS", 0))
 
 
+def adopt(variables: Mapping[str, str]) -> None:
+    """For a rank that learns its place after it has started."""
+    os.environ.update(variables)
+
+
+def secret() -> str:
+    return os.environ.get(SECRET, "")
+
+
+def interfaces(environment: Mapping[str, str] = os.environ) -> list[str]:
+    """The names of the network interfaces to use, if the user has chosen."""
+    listed = environment.get(INTERFACE) or environment.get("GLOO_SOCKET_IFNAME", "")
+    return listed.replace(",", " ").split()
+
+
+def link_seconds(environment: Mapping[str, str] = os.environ) -> float:
+    """How long a link between hosts may stay dead."""
+    return _amount(LINK_TIMEOUT, 0, environment) or 30
+
+
+def fusion_bytes() -> int:
+    return int(_amount("HOROVOD_FUSION_THRESHOLD", 64 << 20))
+
+
+def hierarchical(default: bool) -> bool:
+    return bool(_amount("HOROVOD_HIERARCHICAL_ALLREDUCE", default))
+
+
+def nccl_allowed() -> bool:
+    return bool(_amount("HVDBIND_NCCL", 1))
+
+
+def nccl_host() -> str:
+    return os.environ.get("NCCL_HOSTID", "")
+
+
+def log_level() -> str | None:
+    """As the `logging` module names it."""
+    level = os.environ.get("HOROVOD_LOG_LEVEL", "").strip().upper()
+    if level and level not in LOG_LEVELS:
+        raise ValueError(f"HOROVOD_LOG_LEVEL must be one of {', '.join(LOG_LEVELS)}, not {level}.")
+    return "DEBUG" if level == "TRACE" else level or None
+
+
 def stall_limits() -> StallLimits:
     if _amount("HOROVOD_STALL_CHECK_DISABLE", 0):
         return StallLimits(math.inf, math.inf)
@@ -66,8 +113,8 @@ def stall_limits() -> StallLimits:
     )
 
 
-def _amount(name: str, default: float) -> float:
-    text = os.environ.get(name, "").strip()
+def _amount(name: str, default: float, environment: Mapping[str, str] = os.environ) -> float:
+    text = environment.get(name, "").strip()
     try:
         amount = float(text or default)
     except ValueError:

@@ -19,17 +19,37 @@ hears now and then which rank is keeping the call waiting, and may raise to aban
 
 
 class RankLost(Exception):
-    """A rank went away during a turn. Turns without it still work."""
+    """A rank went away during a turn. In shared memory, turns without it still work."""
 
     def __init__(self, rank: int) -> None:
         super().__init__(rank)
         self.rank = rank
 
 
-class Transport(Protocol):
+class Mover(Protocol):
+    """The collectives, on host memory."""
+
+    def allreduce(self, turn: Turn, spans: list[Span], how: Reduction) -> None: ...
+
+    def broadcast(self, turn: Turn, spans: list[Span], root_index: int) -> None: ...
+
+    def allgather(self, turn: Turn, source: int, target: int, sizes: list[int]) -> None:
+        """`sizes` has the bytes of each rank's share."""
+
+    def reducescatter(
+        self, turn: Turn, source: int, target: int, sizes: list[int], how: Reduction
+    ) -> None: ...
+
+    def alltoall(self, turn: Turn, source: int, target: int, sizes: list[int]) -> None:
+        """`sizes` is a row-major matrix of bytes, with a row for each sender."""
+
+
+class Transport(Mover, Protocol):
     """One thread at a time may use it, except for `wait`, `doze` and `nudge`."""
 
     name: str
+    address: str  # where the other ranks can reach this host
+    payload_bytes: int  # an allreduce below this size is best sent with its arrival
 
     def post(self, message: bytes) -> None:
         """Queues a message for every rank, this one included."""
@@ -59,19 +79,5 @@ class Transport(Protocol):
     def nudge(self) -> None: ...
 
     def is_gone(self, rank: int, /) -> bool: ...
-
-    def allreduce(self, turn: Turn, spans: list[Span], how: Reduction) -> None: ...
-
-    def broadcast(self, turn: Turn, spans: list[Span], root_index: int) -> None: ...
-
-    def allgather(self, turn: Turn, source: int, target: int, sizes: list[int]) -> None:
-        """`sizes` has the bytes of each rank's share."""
-
-    def reducescatter(
-        self, turn: Turn, source: int, target: int, sizes: list[int], how: Reduction
-    ) -> None: ...
-
-    def alltoall(self, turn: Turn, source: int, target: int, sizes: list[int]) -> None:
-        """`sizes` is a row-major matrix of bytes, with a row for each sender."""
 
     def close(self) -> None: ...

@@ -53,7 +53,13 @@ def start(frameworks: Collection[str], comm: Any, sets: Sequence[Any], dynamic: 
 def feature(frameworks: Collection[str], query: str) -> Any:
     """Answers one of Horovod's queries for the engine that `start` would choose."""
     wanted, problem = _consider_horovod(frameworks)
-    return wanted and not problem and getattr(library.load(next(iter(frameworks))), query)()
+    if wanted and not problem:
+        return getattr(library.load(next(iter(frameworks))), query)()
+
+    from hvdbind import transports
+    from hvdbind.engines.native import engine
+
+    return engine.feature(transports.choose(settings.engine(), settings.launch()), query)
 
 
 def _consider_horovod(frameworks: Collection[str]) -> tuple[bool, str | None]:

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-import os
+import re
 from collections.abc import Mapping
 
-from hvdbind.contract.launch import JOB_FOLDER
+from hvdbind.contract import launch
 
 THREAD_LIMITS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
+# An outer launcher's, which would make it look like the innermost, or tie us to its job.
+_OUTER = (
+    "TORCHELASTIC_RUN_ID",
+    *(launch.JOB, launch.JOB_FOLDER, launch.HUB, launch.WORKER, launch.GENERATION),
+)
+_OF_THIS_HOST = re.compile(
+    r"SSH_.*|XDG_(RUNTIME|SESSION)_.*|HOSTNAME|DISPLAY|BASH_FUNC_.*|OLDPWD|_"
+)
 
-def rank_environment(base: Mapping[str, str], rank: int, size: int, folder: str) -> dict[str, str]:
-    environment = {"PYTHONUNBUFFERED": "1", **base}
-    environment.pop("TORCHELASTIC_RUN_ID", None)  # or an outer torchrun would look innermost
-    if size > 1 and "OMP_NUM_THREADS" not in base:
-        share = str(max(1, len(os.sched_getaffinity(0)) // size))
-        environment = {**dict.fromkeys(THREAD_LIMITS, share), **environment}
-    return {
-        **environment,
-        JOB_FOLDER: folder,
-        "HOROVOD_HOSTNAME": "localhost",
-        "HOROVOD_RANK": str(rank),
-        "HOROVOD_SIZE": str(size),
-        "HOROVOD_LOCAL_RANK": str(rank),
-        "HOROVOD_LOCAL_SIZE": str(size),
-        "HOROVOD_CROSS_RANK": "0",
-        "HOROVOD_CROSS_SIZE": "1",
-    }
+
+def inherited(base: Mapping[str, str]) -> dict[str, str]:
+    return {"PYTHONUNBUFFERED": "1", **{k: v for k, v in base.items() if k not in _OUTER}}
+
+
+def for_other_hosts(base: Mapping[str, str]) -> dict[str, str]:
+    return {k: v for k, v in inherited(base).items() if not _OF_THIS_HOST.fullmatch(k)}
+
+
+def thread_limits(base: Mapping[str, str], cores: int, ranks: int) -> dict[str, str]:
+    """Divides a host's cores among its ranks, unless the user has."""
+    if ranks == 1 or THREAD_LIMITS[0] in base:
+        return {}
+    return {name: base.get(name, str(max(1, cores // ranks))) for name in THREAD_LIMITS}

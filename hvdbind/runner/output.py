@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-import selectors
 import time
 from pathlib import Path
-from typing import IO
 
 HOLD_SECONDS = 0.1  # how long the start of a line waits for its end
 TAIL_BYTES = 4096
@@ -24,8 +22,9 @@ class _Screen:
 
 
 class _Source:
-    def __init__(self, prefix: str, target: int, screen: _Screen) -> None:
+    def __init__(self, prefix: str, target: int, screen: _Screen, timestamps: bool) -> None:
         self.tail = b""
+        self._timestamps = timestamps
         self._prefix = prefix.encode()
         self._target = target
         self._screen = screen
@@ -58,7 +57,7 @@ class _Source:
                 screen.writer, screen.at_margin = None, True
             only_a_break = piece == b"\r" or (screen.writer and not piece.strip(b"\r\n"))
             if screen.at_margin and not only_a_break:
-                parts.append(self._prefix)
+                parts += [time.asctime().encode()] * self._timestamps + [self._prefix]
             parts.append(piece)
             screen.at_margin = piece.endswith((b"\r", b"\n"))
             screen.writer = None if piece.endswith(b"\n") else self
@@ -67,47 +66,43 @@ class _Source:
 
 
 class Relay:
-    def __init__(self, log_folder: str | None) -> None:
+    def __init__(self, size: int, log_folder: str | None, timestamps: bool) -> None:
+        self._digits = len(str(size - 1))
         self._log_folder = log_folder
+        self._timestamps = timestamps
         self._logs: dict[tuple[int, int], Path] = {}
-        self._selector = selectors.PollSelector()
         out = _Screen()
         self._screens = {1: out, 2: out if os.path.sameopenfile(1, 2) else _Screen()}
         self._sources: dict[tuple[int, int], _Source] = {}
+        self._own = _Source("hvdrun: ", 2, self._screens[2], False)
         self.last_to_complain: int | None = None
 
-    def add(self, rank: int, stdout: IO[bytes], stderr: IO[bytes]) -> None:
-        for pipe, label, target in [(stdout, "stdout", 1), (stderr, "stderr", 2)]:
-            self._sources[rank, target] = _Source(
-                f"[{rank}]<{label}>:", target, self._screens[target]
-            )
-            self._selector.register(pipe, selectors.EVENT_READ, (rank, target))
+    def add(self, rank: int) -> None:
+        for label, target in [("stdout", 1), ("stderr", 2)]:
+            prefix, screen = f"[{rank}]<{label}>:", self._screens[target]
+            self._sources[rank, target] = _Source(prefix, target, screen, self._timestamps)
             if self._log_folder:
-                log = self._logs[rank, target] = Path(self._log_folder, f"rank.{rank}", label)
+                log = Path(self._log_folder, f"rank.{rank:0{self._digits}}", label)
                 log.parent.mkdir(parents=True, exist_ok=True)
                 log.write_bytes(b"")
+                self._logs[rank, target] = log
 
-    def pump(self, timeout: float) -> bool:
-        """Relays what comes within `timeout`. Returns whether anything did."""
-        ready = self._selector.select(timeout)
-        for key, _ in ready:
-            rank, target = key.data
-            if data := os.read(key.fd, 1 << 16):
-                self._sources[key.data].feed(data)
-                if key.data in self._logs:
-                    with self._logs[key.data].open("ab") as log:
-                        log.write(data)
-                self.last_to_complain = rank if target == 2 else self.last_to_complain
-            else:
-                self._selector.unregister(key.fileobj)
+    def feed(self, rank: int, target: int, data: bytes) -> None:
+        self._sources[rank, target].feed(data)
+        if (rank, target) in self._logs:
+            with self._logs[rank, target].open("ab") as log:
+                log.write(data)
+        self.last_to_complain = rank if target == 2 else self.last_to_complain
+
+    def say(self, text: str) -> None:
+        """A line of the launcher's own."""
+        self._own.feed(os.fsencode(text) + b"\n")
+
+    def release(self) -> None:
         for source in self._sources.values():
             source.release(older_than=HOLD_SECONDS)
-        return bool(ready)
 
     def finish(self) -> None:
-        give_up = time.monotonic() + 2  # a daemon that left its group may write for ever
-        while self.pump(timeout=0) and time.monotonic() < give_up:
-            pass
         for source in self._sources.values():
             source.end_line()
 

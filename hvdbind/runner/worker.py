@@ -1,4 +1,4 @@
-"""The program that each rank of `hvdbind.run` runs."""
+"""The program that each rank of `hvdbind.run` runs. Its outcome is a traceback and a pickle."""
 
 import pickle
 import sys
@@ -12,22 +12,20 @@ from hvdbind.contract import settings
 
 
 def main(folder: Path) -> int:
-    rank = settings.launch().rank
+    trace, pickled = "", b""
     try:
         with (folder / "call").open("rb") as file:
             sys.path[:] = pickle.load(file)
             fn, args, kwargs = pickle.load(file)
-        result = cloudpickle.dumps(fn(*args, **kwargs))
+        pickled = cloudpickle.dumps(fn(*args, **kwargs))
     except Exception as error:
-        pickled = b""
+        sys.last_value = error  # as if it were uncaught, so that the rank leaves as a failing one
+        trace = f"on rank {settings.launch().rank}\n{traceback.format_exc()}"
         with suppress(Exception):
             pickled = cloudpickle.dumps(error)
-        text = f"on rank {rank}\n{traceback.format_exc()}"
-        (folder / f"error.{rank}").write_bytes(pickle.dumps((text, pickled)))
-        return 1
-    (folder / f"result.{rank}").write_bytes(result)
-    return 0
+    (folder / f"outcome.{settings.launch().process}").write_bytes(pickle.dumps((trace, pickled)))
+    return bool(trace)
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main(Path(settings.launch().folder or sys.argv[1])))

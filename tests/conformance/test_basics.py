@@ -24,7 +24,10 @@ def test_queries_tell_the_truth(hvd, fw):
         horovod = pytest.importorskip(f"horovod.{fw.name}")
         assert answers == {query: bool(getattr(horovod, query)()) for query in queries}
     else:
-        assert not answers["mpi_enabled"] and not answers["gloo_enabled"]
+        assert answers == {query: query.startswith(hvd.engine_name()) for query in queries}
+    if answers["mpi_enabled"]:
+        assert hvd.mpi_threads_supported()
+    elif hvd.engine_name() != "horovod":
         with pytest.raises(ValueError, match="MPI is not enabled"):
             hvd.mpi_threads_supported()
 

@@ -31,14 +31,16 @@ def environment(**extra):
         "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])),
         "KERAS_BACKEND": "tensorflow",
         "TF_CPP_MIN_LOG_LEVEL": "2",
-        **dict.fromkeys(["GLOO_SOCKET_IFNAME", "HYDRA_IFACE", "UCX_NET_DEVICES"], "lo"),
+        **dict.fromkeys(
+            ["GLOO_SOCKET_IFNAME", "HYDRA_IFACE", "UCX_NET_DEVICES", "FI_TCP_IFACE"], "lo"
+        ),
         **extra,
     }
 
 
 def launcher(engine, size):
     if engine != "horovod":
-        return [*HVDRUN, "-np", str(size)]
+        return [*HVDRUN, "-np", str(size), *["--engine", engine] * (engine != "shm")]
     assert importlib.util.find_spec("horovod"), "--engine horovod needs Horovod"
     threads = ["env", "OMP_NUM_THREADS=1"]
     if mpiexec := shutil.which("mpiexec", path=SCRIPTS):

@@ -62,5 +62,6 @@ class HorovodEngine:
     def feature(self, query: str) -> Any:
         return getattr(self._horovod, query)()
 
-    def close(self) -> None:
+    def close(self) -> int:
         self._horovod.shutdown()
+        return 0

@@ -16,23 +16,20 @@ from hvdbind.engines.native.operation import Operation, TensorOperation
 from hvdbind.engines.native.progress import Progress
 
 
+def feature(transport: str, query: str) -> Any:
+    """A library counts as built where the job uses it."""
+    return query.startswith(f"{transport}_")
+
+
 class NativeEngine:
     def __init__(self, transport: str, launch: Launch, comm: Any, sets: Sequence[Any]) -> None:
         limits = settings.stall_limits()
-        if not all(isinstance(ranks, tuple) for ranks in (comm or (), *sets)):
-            raise ValueError(
-                "An MPI communicator needs the horovod engine. Pass a list of ranks instead."
-            )
-        if comm and (launch.rank not in comm or max(comm) >= (launch.size or 0)):
-            raise ValueError(
-                f"comm must list ranks below {launch.size}, this one ({launch.rank}) among them, "
-                f"but it is {list(comm)}. Ranks outside it should not call init()."
-            )
-        connection, self.place = transports.connect(transport, launch, comm)
-        self.name = connection.name
-        self._progress = Progress(connection, self.place.rank, self.place.size, limits)
+        connection = transports.connect(transport, launch, comm, sets)
+        self.name, self.place = connection.transport.name, connection.place
+        self._progress = Progress(connection.transport, self.place.rank, self.place.size, limits)
         self._everyone = tuple(range(self.place.size))
-        self._sets = dict(enumerate([self._everyone, *sets]))
+        self._sets = dict(enumerate([self._everyone, *connection.all_sets]))
+        self._initial = [self._everyone, *connection.own_sets]
 
     def submit(self, request: Request, blocking: bool) -> Handle:
         if request.kind == BARRIER:
@@ -51,9 +48,9 @@ class NativeEngine:
         return self._meet((JOIN,))[-1]
 
     def initial_process_sets(self) -> list[Members]:
-        initial = [Members(*entry) for entry in self._sets.items()]
-        self._meet((CHANGE_SETS, f"init with sets {[list(s.ranks) for s in initial[1:]]}"))
-        return initial
+        known = list(self._sets.values())
+        self._meet((CHANGE_SETS, f"init with sets {[list(ranks) for ranks in known[1:]]}"))
+        return [Members(known.index(ranks), ranks) for ranks in self._initial]
 
     def add_process_set(self, ranks: tuple[int, ...]) -> Members:
         self._meet((CHANGE_SETS, f"add {list(ranks)}"))
@@ -66,10 +63,10 @@ class NativeEngine:
         del self._sets[members.id]
 
     def feature(self, query: str) -> Any:
-        return False  # it uses none of the libraries that Horovod's queries ask about
+        return feature(self.name, query)
 
-    def close(self) -> None:
-        self._progress.close()
+    def close(self) -> int:
+        return self._progress.close()
 
     def _meet(self, signature: Signature) -> list[int]:
         """Waits for every rank to say the same. Returns them in the order they came."""

@@ -14,9 +14,6 @@ from hvdbind.contract.ops import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, ITEM
 from hvdbind.contract.transport import Span
 from hvdbind.engines.native.messages import ANY_ROWS, UNNAMED, Arrival, Key, Signature, mask_of
 
-# An allreduce up to this size travels with its arrival, and so costs one synchronisation.
-PAYLOAD_BYTES = 4096
-
 
 class Operation:
     """An op that moves no tensors, such as a join."""
@@ -32,8 +29,8 @@ class Operation:
         self._drive = drive
         self._callbacks: list[Callable[[], None]] = []
 
-    def arrival(self, alone: bool) -> Arrival:
-        """`alone` says that no other op is being sent with it, so there is nothing to fuse."""
+    def arrival(self, room: int) -> Arrival:
+        """An allreduce below `room` bytes travels with it, and so costs one synchronisation."""
         return self.key, self.signature, (), None
 
     def finish(self, error: str | None) -> None:
@@ -99,12 +96,12 @@ class TensorOperation(Operation):
         self.targets.append(target)
         return address, framework.address(target)
 
-    def arrival(self, alone: bool) -> Arrival:
+    def arrival(self, room: int) -> Arrival:
         payload = None
-        if alone and len(self.spans) == 1:
+        if len(self.spans) == 1:
             source, _, nbytes = self.spans[0]
             request = self.request
-            if nbytes <= PAYLOAD_BYTES and request.kind == ALLREDUCE and request.op != Adasum:
+            if nbytes < room and request.kind == ALLREDUCE and request.op != Adasum:
                 payload = _native.snapshot(source, nbytes)
         return self.key, self.signature, self.rows, payload
 

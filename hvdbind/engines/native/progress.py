@@ -50,6 +50,8 @@ class Progress:
         self._next_tick = 0.0
         self._closing_since: float | None = None
         self._failure: str | None = None
+        self._predecessors: int | None = None
+        self._moving: Batch = []  # kept after a failure, as a library may still hold its memory
         self._thread = threading.Thread(target=self._run_in_background, name="hvdbind", daemon=True)
         self._thread.start()
 
@@ -81,8 +83,12 @@ class Progress:
             if self._in_flight or self._obstacle is not None:
                 self._transport.nudge()
 
-    def close(self) -> None:
-        """Finishes the ops that are ready, since peers are counting on us, and fails the rest."""
+    def close(self) -> int:
+        """Finishes the ops that are ready, since peers are counting on us, and fails the rest.
+
+        Returns how many ranks it saw leave first.
+        """
+        self._count_predecessors()
         self._closing_since = time.monotonic()
         self._outbox.append((self._rank, SHUT_DOWN))
         position = self._advance()
@@ -92,6 +98,13 @@ class Progress:
         with self._lock:
             self._drop_out("Horovod has been shut down.")
         self._thread.join()
+        return self._predecessors or 0
+
+    def _count_predecessors(self) -> None:
+        if self._predecessors is None:
+            known, is_gone = self._matcher.departures, self._transport.is_gone
+            others = (rank for rank in range(self._size) if rank != self._rank)
+            self._predecessors = sum(rank in known or is_gone(rank) for rank in others)
 
     def _run_in_background(self) -> None:
         while not self._failure:
@@ -130,7 +143,8 @@ class Progress:
                         self._carry_out(verdicts)
             except BaseException as error:
                 # Half-done work cannot be resumed. Leaving fails the peers' ops too, with no hang.
-                self._drop_out(f"Rank {self._rank} has dropped out of the job: {error!r}")
+                cause = error if isinstance(error, HorovodInternalError) else repr(error)
+                self._drop_out(f"Rank {self._rank} has dropped out of the job: {cause}")
                 if not isinstance(error, Exception):
                     raise
             finally:
@@ -141,9 +155,10 @@ class Progress:
         message = b""
         if count := len(self._outbox):
             events: list[Event] = []
+            room = self._transport.payload_bytes if count == 1 else 0  # several are better fused
             for _ in range(count):
                 item = self._outbox.popleft()
-                events.append(item.arrival(count == 1) if isinstance(item, Operation) else item)
+                events.append(item.arrival(room) if isinstance(item, Operation) else item)
             self._sent.append(events)
             message = marshal.dumps(events, 2)  # version 2 skips the search for repeats
             self._transport.post(message)
@@ -191,10 +206,12 @@ class Progress:
 
     def _transfer(self, ranks: tuple[int, ...], batch: Batch) -> str | None:
         turn = ranks, batch[0][1].serial, partial(self._on_delay, ranks, batch)
+        self._moving = batch
         try:
             transfer(self._transport, turn, self._rank, batch)
         except RankLost as lost:
             return f"needs rank {lost.rank}, which {DIED}."
+        self._moving = []
         return None
 
     def _finish(self, operation: Operation, error: str | None) -> None:
@@ -234,6 +251,7 @@ class Progress:
 
     def _drop_out(self, reason: str) -> None:
         self._failure = self._failure or reason
+        self._count_predecessors()
         self._transport.close()
         self._transport.nudge()
         self._fail_in_flight()

@@ -7,47 +7,31 @@ ends check that the other is the same user. Neither file nor socket can outlive 
 from __future__ import annotations
 
 import hashlib
-import logging
 import os
 import socket
 import struct
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 
 from hvdbind import _native
-from hvdbind.contract import settings
-from hvdbind.contract.engine import Place
-from hvdbind.contract.errors import HorovodInternalError, name_ranks
-from hvdbind.contract.launch import Launch
-from hvdbind.contract.ledger import Ledger
+from hvdbind.contract.errors import HorovodInternalError
+from hvdbind.transports.party import Party, Patience
 from hvdbind.transports.shm.transport import SharedMemory
 
 FOLDER = "/dev/shm"
 POLL_SECONDS = 0.05
 
-_log = logging.getLogger("hvdbind")
-_meetings_held: Counter[tuple[int, ...]] = Counter()  # so that a second init() meets afresh
 
-
-def connect(launch: Launch, ranks: Sequence[int] | None) -> tuple[SharedMemory, Place]:
-    one_host = launch.job is not None and launch.local_size == launch.size
-    if launch.rank is None or launch.size is None or not (launch.size == 1 or one_host):
+def connect(party: Party) -> SharedMemory:
+    if not party.one_host:
         raise HorovodInternalError(
-            f"{launch.launcher} started {launch.size or 'several'} ranks, and hvdbind's own engine "
-            "cannot connect them. On one host, start the job with `hvdrun -np N`; "
-            "across hosts, install Horovod."
+            "The shm engine spans one host, and this job has several. Leave the engine at auto."
         )
-    members = tuple(ranks or range(launch.size))
-    rank, size = members.index(launch.rank), len(members)
-    if size == 1:
-        arena = _take_seat(_create_file(size, tempfile.gettempdir()), rank, size)
-    else:
-        meeting = _Meeting(launch, members, rank)
-        arena = meeting.host() if rank == 0 else meeting.attend()
-    return SharedMemory(arena), Place(rank, size, rank, size)
+    if party.size == 1:
+        return SharedMemory(_take_seat(_create_file(1, tempfile.gettempdir()), 0, 1))
+    meeting = _Meeting(party)
+    return SharedMemory(meeting.host() if party.rank == 0 else meeting.attend())
 
 
 def _create_file(size: int, folder: str) -> int:
@@ -83,16 +67,11 @@ def _new_socket() -> socket.socket:
 class _Meeting:
     """A guest gets the file, takes its seat and gives its rank. With all seated, all are told."""
 
-    def __init__(self, launch: Launch, members: tuple[int, ...], rank: int) -> None:
-        self._members = members
-        self._rank = rank
-        self._ledger = Ledger(launch.folder) if launch.folder else None
-        self._limits = settings.stall_limits()
-        self._started = time.monotonic()
-        self._reported = False
-        _meetings_held[members] += 1
-        identity = repr((launch.job, members, _meetings_held[members])).encode()
-        self._address = f"\0hvdbind-{hashlib.sha256(identity).hexdigest()[:32]}"
+    def __init__(self, party: Party) -> None:
+        self._members = party.launched
+        self._rank = party.rank
+        self._check_on = Patience(party).check_on
+        self._address = f"\0hvdbind-{hashlib.sha256(party.token.encode()).hexdigest()[:32]}"
 
     def host(self) -> _native.Arena:
         size = len(self._members)
@@ -145,25 +124,11 @@ class _Meeting:
             try:
                 message, fds, _, _ = socket.recv_fds(host, 16, 1)
             except socket.timeout:
-                self._check_on([0], report=False)  # the host knows who is really missing
+                self._check_on([0], sure=False)  # the host knows who is really missing
                 continue
             if not message:
                 raise ConnectionResetError
             return fds
-
-    def _check_on(self, missing: Iterable[int], report: bool = True) -> None:
-        awaited = {self._members[rank] for rank in missing}
-        if report and self._ledger and (exited := awaited & self._ledger.exited()):
-            raise HorovodInternalError(
-                f"{name_ranks(exited)} exited without calling init(). Every rank must call it."
-            )
-        waited = time.monotonic() - self._started
-        message = f"init() has waited {waited:.0f} s for {name_ranks(awaited)}."
-        if waited > self._limits.shutdown:
-            raise HorovodInternalError(f"{message} That is HOROVOD_STALL_SHUTDOWN_TIME_SECONDS.")
-        if report and waited > self._limits.report and not self._reported:
-            self._reported = True
-            _log.warning("hvdbind: %s", message)
 
 
 def _receive(guest: socket.socket) -> bytes | None:

@@ -10,6 +10,8 @@ from hvdbind.contract.transport import RankLost, Reduction, Span, Turn
 
 class SharedMemory:
     name = "shm"
+    address = "127.0.0.1"
+    payload_bytes = 4097
 
     def __init__(self, arena: _native.Arena) -> None:
         self._arena = arena

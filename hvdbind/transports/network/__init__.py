@@ -1,0 +1,1 @@
+"""Ranks on several hosts. The hub orders their messages, and MPI or Gloo carries their data."""
