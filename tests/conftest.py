@@ -13,16 +13,17 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness.jobs import Plan, SharedJob  # noqa: E402
-from harness.programs import Programs  # noqa: E402
+from harness.network import Network, obstacle  # noqa: E402
+from harness.programs import Programs, require  # noqa: E402
 
 FRAMEWORKS = ["numpy", "torch", "tensorflow", "mxnet"]
-SIZES = {"shm": "1,2,3,4", "mpi": "2,3", "gloo": "2,3", "horovod": "2,3"}
+SIZES = {"shm": "1,2,3,4", "mpi": "2,3", "openmpi": "2,3", "gloo": "2,3", "horovod": "2,3"}
 
 
 def pytest_addoption(parser):
     parser.addoption("--engine", default="shm", choices=list(SIZES))
     parser.addoption("--framework", help="comma-separated; by default, all that are installed")
-    parser.addoption("--ranks", help="comma-separated sizes of the shared jobs")
+    parser.addoption("--ranks", help="comma-separated sizes of shared jobs; 2+1 spans two hosts")
 
 
 def frameworks(config):
@@ -51,7 +52,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("framework", names)
     if "hvd" in metafunc.fixturenames:
         engine = config.getoption("--engine")
-        sizes = map(int, (config.getoption("--ranks") or SIZES[engine]).split(","))
+        sizes = (config.getoption("--ranks") or SIZES[engine]).split(",")
         plans = [Plan(name, engine, size) for size in sizes for name in names]
         metafunc.parametrize("hvd", plans, indirect=True, ids=str)
 
@@ -63,6 +64,8 @@ def plan_of(item):
 def applies(item):
     engine, plan = item.config.getoption("--engine"), plan_of(item)
     if item.get_closest_marker("native" if engine == "horovod" else "horovod"):
+        return False
+    if any(engine not in mark.args for mark in item.iter_markers("engines")):
         return False
     if plan and engine == "horovod":
         for mark in item.iter_markers("not_on_horovod"):
@@ -85,7 +88,20 @@ def shared_job(tmp_path_factory):
 
 @pytest.fixture
 def hvd(request, shared_job):
-    return shared_job.following(request.param)
+    spans_hosts = "+" in request.param.layout
+    return shared_job.following(request.param, spans_hosts and request.getfixturevalue("network"))
+
+
+@pytest.fixture(scope="session")
+def network(tmp_path_factory):
+    require(obstacle())
+    with Network(tmp_path_factory.mktemp("network")) as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def slots():
+    """Filled in on the ranks: how many of them each host has."""
 
 
 @pytest.fixture

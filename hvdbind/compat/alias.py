@@ -16,7 +16,7 @@ from hvdbind.engines.horovod import library
 
 HOROVOD_VERSION = "0.28.1"  # the API that we match, which clients test for features
 
-_PACKAGES = ("torch", "tensorflow", "keras", "mxnet", "common", "runner")
+_PACKAGES = ("torch", "tensorflow", "keras", "mxnet", "common", "runner", "ray")
 _OLD_MODULES = {
     "common.util": "compat.common_util",
     "tensorflow.util": "compat.tensorflow_util",

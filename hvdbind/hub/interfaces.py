@@ -1,13 +1,21 @@
-"""This host's network interfaces and their IPv4 addresses."""
+"""This host's identity, its network interfaces and their IPv4 addresses."""
 
 from __future__ import annotations
 
+import os
 import socket
 from collections.abc import Sequence
+from pathlib import Path
 
 import psutil
 
 LOOPBACK = "127.0.0.1"
+
+
+def this_host() -> str:
+    """Equal for the processes that can meet in shared memory, whatever their hosts are called."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{socket.gethostname()} {boot} {os.stat('/proc/self/ns/net').st_ino} {os.geteuid()}"
 
 
 def interfaces() -> dict[str, str]:

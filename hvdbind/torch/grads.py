@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Union
+
 import torch
 from torch import Tensor
 
@@ -9,13 +11,36 @@ from hvdbind import _native
 from hvdbind.torch import placeholders
 from hvdbind.torch.adapter import TORCH
 
+Seal = Union[int, Tensor, None]
 
-def seal(grad: Tensor | None) -> int | None:
+
+def seal(grad: Tensor | None) -> Seal:
     """A hash of the values. Version counters miss `unscale_` and edits through `.data`."""
     if grad is None:
         return None
-    staged = TORCH.stage(grad._values() if grad.is_sparse else grad)
-    return _native.fingerprint(staged.data_ptr(), staged.numel() * staged.element_size())
+    values = grad._values() if grad.is_sparse else grad
+    if not values.is_cpu:
+        return _seal_on_device(values)
+    staged = TORCH.stage(values)
+    return _native.fingerprint(staged.data_ptr(), staged.nbytes)
+
+
+def _seal_on_device(values: Tensor) -> Tensor:
+    """A sum of the bits. It stays on the device, as reading it would stall the backward pass."""
+    flat = values.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    return flat.view(torch.int16 if flat.element_size() == 2 else torch.int32).sum()
+
+
+def any_edited(seals: dict[Tensor, Seal]) -> bool:
+    """Waits once for each device."""
+    verdicts: dict[torch.device, list[Tensor]] = {}
+    for parameter, before in seals.items():
+        differs = seal(parameter.grad) != before
+        if isinstance(differs, Tensor):
+            verdicts.setdefault(differs.device, []).append(differs)
+        elif differs:
+            return True
+    return any(torch.stack(each).any() for each in verdicts.values())
 
 
 def dense_gradient(parameter: Tensor) -> Tensor:

@@ -74,7 +74,7 @@ class GradientReducer:
 
     def _begin_round(self) -> None:
         self._passes_seen: dict[Tensor, int] = {}
-        self._seals: dict[Tensor, int | None] = {}
+        self._seals: dict[Tensor, grads.Seal] = {}
         self._ready: dict[int, int] = {}
         self._launches: dict[int, _Launch] = {}
 
@@ -126,9 +126,7 @@ class GradientReducer:
             self._begin_round()
 
     def _take_census(self, discarding: bool) -> Census:
-        edited = not discarding and any(
-            grads.seal(p.grad) != seal for p, seal in self._seals.items()
-        )
+        edited = not discarding and grads.any_edited(self._seals)
         launched = [index in self._launches for index in range(len(self._buckets))]
         own = [self._gradient(parameter) for parameter in self._bucket_of]
         return take_census(self.name("census"), self._rule, discarding, edited, launched, own)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hvdbind.contract import settings
+from hvdbind.contract.device import DeviceTransport
 from hvdbind.contract.engine import Place
 from hvdbind.contract.launch import Launch
 from hvdbind.contract.transport import Transport
@@ -56,3 +57,13 @@ def connect(asked: str, launch: Launch, comm: Any, sets: Sequence[Any]) -> Conne
     return Connection(
         *meeting.connect(name, launch, party, world, hierarchical), own_sets, all_sets
     )
+
+
+def nccl_beside(connection: Connection, launch: Launch) -> DeviceTransport | None:
+    """Not in an elastic job: a GPU that waits for a lost rank cannot be called back."""
+    if launch.worker is not None or not settings.nccl_allowed():
+        return None
+
+    from hvdbind.transports.nccl import Nccl
+
+    return Nccl(connection.transport, connection.place.rank)

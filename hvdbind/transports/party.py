@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import logging
-import os
-import socket
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from hvdbind.contract import settings
@@ -53,12 +50,6 @@ def choose_members(rank: int, size: int, ranks: Sequence[int] | None) -> tuple[i
             f"but it is {list(ranks)}. Ranks outside it should not call init()."
         )
     return tuple(ranks or range(size))
-
-
-def this_host() -> str:
-    """Equal for the processes that can meet in shared memory, whatever their hosts are called."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{socket.gethostname()} {boot} {os.stat('/proc/self/ns/net').st_ino} {os.geteuid()}"
 
 
 class Patience:

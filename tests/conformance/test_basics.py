@@ -1,5 +1,6 @@
 """Questions about the job, and arguments that make no sense."""
 
+import socket
 import time
 from pathlib import Path
 
@@ -7,12 +8,14 @@ import numpy as np
 import pytest
 
 
-def test_place_in_the_job(hvd):
+def test_place_in_the_job(hvd, slots):
     hvd.init()  # a second call does nothing
-    assert hvd.is_initialized() and hvd.is_homogeneous()
+    assert hvd.is_initialized() and hvd.is_homogeneous() == (len(set(slots)) == 1)
     assert hvd.allgather_object(hvd.rank()) == list(range(hvd.size()))
-    assert (hvd.local_rank(), hvd.local_size()) == (hvd.rank(), hvd.size())
-    assert (hvd.cross_rank(), hvd.cross_size()) == (0, 1)
+    host, seat = [(host, seat) for host, n in enumerate(slots) for seat in range(n)][hvd.rank()]
+    assert (hvd.local_rank(), hvd.local_size()) == (seat, slots[host])
+    across = [other for other, n in enumerate(slots) if seat < n]
+    assert (hvd.cross_rank(), hvd.cross_size()) == (across.index(host), len(across))
     assert hvd.global_process_set.ranks == list(range(hvd.size()))
 
 
@@ -63,7 +66,7 @@ def test_bad_arguments_name_their_cause(hvd, fw):
 
 
 def test_local_rank_zero_goes_first(hvd):
-    built = Path("built by local rank zero")
+    built = Path(f"built on {socket.gethostname()}")
     with hvd.local_rank_zero_first():
         if hvd.local_rank() == 0:
             time.sleep(0.1)

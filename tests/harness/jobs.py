@@ -17,10 +17,14 @@ STRAGGLER_SECONDS = 2  # after a failure, for the other ranks to say how they fa
 class Plan(NamedTuple):
     framework: str
     engine: str
-    size: int
+    layout: str  # "3", or "2+1" for two hosts
+
+    @property
+    def size(self):
+        return sum(map(int, self.layout.split("+")))
 
     def __str__(self):
-        return f"{self.framework}-{self.engine}-{self.size}"
+        return "-".join(self)
 
 
 class SharedJob:
@@ -29,22 +33,22 @@ class SharedJob:
         self._plan = None
         self._ranks = []
 
-    def following(self, plan):
+    def following(self, plan, network):
         if plan != self._plan:
             self.end()
-            self._start(plan)
+            self._start(plan, network)
         return self
 
-    def _start(self, plan):
+    def _start(self, plan, network):
         folder = self._folders.mktemp("job")  # private, so only this user's pickles arrive
         self._log = folder / "log"
         with socket.socket(socket.AF_UNIX) as door, self._log.open("w") as log:
             door.bind(str(folder / "door"))
             door.listen()
             door.settimeout(0.2)
-            command = [sys.executable, "-m", "harness.rank", *map(str, plan)]
+            command = [sys.executable, "-m", "harness.rank", *plan]
             self._process = subprocess.Popen(
-                [*launcher(plan.engine, plan.size), *command],
+                [*launcher(plan.engine, plan.layout, network), *command],
                 cwd=folder,
                 env=environment(**VARIANTS.get(plan.framework, {})),
                 stdin=subprocess.DEVNULL,

@@ -13,6 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
+
+from harness.network import CABLE
 
 TESTS = Path(__file__).parent.parent
 ROOT = TESTS.parent
@@ -20,6 +23,7 @@ SCRIPTS = sysconfig.get_path("scripts")
 HVDRUN = [sys.executable, "-m", "hvdbind.runner"]
 TIME_LIMIT = int(os.environ.get("TEST_TIME_LIMIT", 120))
 VARIANTS = {"keras-torch": {"KERAS_BACKEND": "torch"}, "keras-2": {"TF_USE_LEGACY_KERAS": "1"}}
+ON_OPEN_MPI = ["env", "MPI4PY_LIBMPI=libmpi.so.40"]  # the system's. Without it, MPICH from pip
 
 
 def environment(**extra):
@@ -34,11 +38,32 @@ def environment(**extra):
         **dict.fromkeys(
             ["GLOO_SOCKET_IFNAME", "HYDRA_IFACE", "UCX_NET_DEVICES", "FI_TCP_IFACE"], "lo"
         ),
+        **dict.fromkeys(["OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"], "lo"),
         **extra,
     }
 
 
-def launcher(engine, size):
+def engine_name(engine):
+    return "mpi" if engine == "openmpi" else engine
+
+
+def require(obstacle):
+    """Skips a test that this machine cannot run, unless NO_SKIPS says that it must."""
+    if obstacle:
+        (pytest.fail if os.environ.get("NO_SKIPS") else pytest.skip)(obstacle)
+
+
+def launcher(engine, size, network=None):
+    """`size` is a number of ranks, or those of each of the `network`'s hosts, as in "2+1"."""
+    if engine == "openmpi":
+        require(not shutil.which("ompi_info") and "install Open MPI (openmpi-bin)")
+        return [*ON_OPEN_MPI, *launcher("mpi", size, network)]
+    if network:
+        slots = size.split("+")
+        flags = ["-H", f"alpha:{slots[0]},beta:{slots[1]}", "--network-interface", CABLE]
+        here = launcher(engine, sum(map(int, slots)))
+        unset = (f"-u{name}" for name, value in environment().items() if value == "lo")
+        return [*network.on("alpha"), "env", *unset, *here, *flags, *network.ssh_flags]
     if engine != "horovod":
         return [*HVDRUN, "-np", str(size), *["--engine", engine] * (engine != "shm")]
     assert importlib.util.find_spec("horovod"), "--engine horovod needs Horovod"
@@ -111,7 +136,7 @@ class Programs:
         """Runs one on 2 ranks, and checks what all of them report."""
         command = [*launcher(self.engine, 2), *options, sys.executable, ROOT / "examples" / name]
         output = self.run(command, **variables).stdout
-        assert f"2 ranks on the {self.engine} engine" in output
+        assert f"2 ranks on the {engine_name(self.engine)} engine" in output
         assert float(re.search(r"test accuracy: ([\d.]+)%", output)[1]) > 95
         assert "replicas identical: True" in output
 

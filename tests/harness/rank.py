@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness.frameworks import KITS
+from harness.programs import engine_name
 
 
 @functools.cache
@@ -22,12 +23,13 @@ def load(path):
     return module
 
 
-def serve(framework, engine, size):
+def serve(framework, engine, layout):
     framework = framework.partition("-")[0]
     hvd = importlib.import_module(f"hvdbind.{framework}")
     hvd.init(process_sets="dynamic")
-    assert (hvd.engine_name(), hvd.size()) == (engine, int(size))
-    fixtures = {"hvd": hvd, "fw": KITS.get(framework, object)()}
+    slots = list(map(int, layout.split("+")))
+    assert (hvd.engine_name(), hvd.size()) == (engine_name(engine), sum(slots))
+    fixtures = {"hvd": hvd, "fw": KITS.get(framework, object)(), "slots": slots}
     rank = hvd.rank()
     with Client("door") as tests:
         while True:

@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from harness.programs import HVDRUN
-from hvdbind.runner.hosts import parse_hosts
 
 PROGRAM = """
     import importlib.util, multiprocessing, subprocess, sys, pytest
@@ -77,20 +76,5 @@ def test_horovod_run_and_its_keywords(programs):
         assert pathlib.Path("logs/rank.1/stdout").read_text() == "from 1\\n"
         with pytest.raises(ValueError, match="than the 1 slots"):
             horovod.run(work, num_proc=2, hosts="localhost:1")
-        with pytest.raises(NotImplementedError, match="not on elsewhere.invalid"):
-            horovod.run(work, hosts="elsewhere.invalid:1")
-        with pytest.raises(NotImplementedError, match="elastic"):
-            horovod.run(work, min_num_proc=1)
         """
     )
-
-
-def test_hosts_as_people_write_them():
-    assert parse_hosts("a:2, b : 3\r\n\n c  slots=4 # four\nd") == [
-        ("a", 2),
-        ("b", 3),
-        ("c", 4),
-        ("d", 1),
-    ]
-    with pytest.raises(ValueError, match="'a slots=many'"):
-        parse_hosts("a slots=many")

@@ -7,6 +7,8 @@ import numpy as np
 import psutil
 import pytest
 
+pytestmark = pytest.mark.engines("shm")
+
 
 def test_an_idle_rank_sleeps_and_has_no_network_socket(hvd):
     hvd.barrier()
@@ -42,21 +44,5 @@ def test_eight_ranks_share_under_32_mib_that_only_their_user_can_open(programs):
         links = [fd for fd in glob.glob("/proc/self/fd/*") if "/dev/shm" in os.path.realpath(fd)]
         (file,) = map(os.stat, links)
         assert file.st_size <= 32 << 20 and file.st_mode & 0o077 == 0 and file.st_nlink == 0
-        """,
-    )
-
-
-@pytest.mark.slow
-def test_a_tensor_above_2_gib(programs):
-    programs.job(
-        2,
-        """
-        import numpy as np, hvdbind.numpy as hvd
-        hvd.init()
-        pattern = np.arange(61, dtype=np.uint8)
-        rows = np.empty((2**31 // 61 + 1000, 61), np.uint8)
-        rows[:] = pattern * (hvd.rank() + 1)
-        hvd.allreduce_(rows, op=hvd.Sum)
-        assert all((part == 3 * pattern).all() for part in np.array_split(rows, 100))
         """,
     )

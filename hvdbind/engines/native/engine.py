@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 from hvdbind import transports
@@ -11,6 +12,7 @@ from hvdbind.contract import settings
 from hvdbind.contract.engine import Handle, Members, Request
 from hvdbind.contract.launch import Launch
 from hvdbind.contract.ops import BARRIER
+from hvdbind.engines.native.device import DeviceOperation
 from hvdbind.engines.native.messages import CHANGE_SETS, JOIN, UNNAMED, Signature, mask_of
 from hvdbind.engines.native.operation import Operation, TensorOperation
 from hvdbind.engines.native.progress import Progress
@@ -27,6 +29,7 @@ class NativeEngine:
         connection = transports.connect(transport, launch, comm, sets)
         self.name, self.place = connection.transport.name, connection.place
         self._progress = Progress(connection.transport, self.place.rank, self.place.size, limits)
+        self._nccl = cache(partial(transports.nccl_beside, connection, launch))
         self._everyone = tuple(range(self.place.size))
         self._sets = dict(enumerate([self._everyone, *connection.all_sets]))
         self._initial = [self._everyone, *connection.own_sets]
@@ -35,10 +38,17 @@ class NativeEngine:
         if request.kind == BARRIER:
             key = mask_of(request.members.ranks), UNNAMED, request.name
             operation = Operation(key, (BARRIER,), self._progress.drive)
+        elif request.specs[0][2] == "cuda" and request.framework.name == "torch":
+            operation = self._cuda_operation(request)
         else:
             operation = TensorOperation(request, self._progress.drive)
         self._progress.submit(operation, blocking)
         return operation
+
+    def _cuda_operation(self, request: Request) -> Operation:
+        if (nccl := self._nccl()) and (ticket := nccl.ticket(request.tensors)):
+            return DeviceOperation(request, self._progress.drive, nccl, ticket)
+        return TensorOperation(request, self._progress.drive)
 
     def refuse(self, members: Members, kind: str | None, name: str, reason: str) -> None:
         self._progress.announce(((mask_of(members.ranks), kind or UNNAMED, name), reason, (), None))
@@ -66,7 +76,9 @@ class NativeEngine:
         return feature(self.name, query)
 
     def close(self) -> int:
-        return self._progress.close()
+        predecessors = self._progress.close()
+        self._nccl.cache_clear()
+        return predecessors
 
     def _meet(self, signature: Signature) -> list[int]:
         """Waits for every rank to say the same. Returns them in the order they came."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, Optional, Union
+from typing import Any, Union
 
 JOIN = "join"
 CHANGE_SETS = "change of process sets"
@@ -23,10 +23,11 @@ Signature = tuple[Any, ...]
 SIGNATURE_FIELDS = ("collective", "reduce op", "prescale_factor", "postscale_factor", "root rank")
 ANY_ROWS = -1  # stands for the first dimension where that may differ
 
-Arrival = tuple[Key, Union[Signature, str], tuple[int, ...], Optional[bytes]]
+Arrival = tuple[Key, Union[Signature, str], tuple[int, ...], Union[bytes, str, None]]
 """A rank has submitted an op: its key, signature, row counts and, if small, its data.
 
-Text in place of the signature says why the rank could not submit it.
+An op on a GPU gives the name of its card in place of data. Text in place of the signature says why
+the rank could not submit it.
 """
 
 Departure = tuple[int, str]

@@ -6,12 +6,22 @@ from itertools import repeat
 from math import prod
 from typing import Callable
 
+import numpy as np
+
 from hvdbind import _native
 from hvdbind.contract.engine import Request
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Shape, Tensor
-from hvdbind.contract.ops import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, ITEM_BYTES, Adasum
-from hvdbind.contract.transport import Span
+from hvdbind.contract.ops import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    BROADCAST,
+    ITEM_BYTES,
+    Adasum,
+    Average,
+)
+from hvdbind.contract.transport import Reduction, Span
 from hvdbind.engines.native.messages import ANY_ROWS, UNNAMED, Arrival, Key, Signature, mask_of
 
 
@@ -68,22 +78,26 @@ class TensorOperation(Operation):
     __slots__ = ("request", "rows", "sources", "spans", "targets")
 
     def __init__(self, request: Request, drive: Callable[[Operation], None]) -> None:
-        framework, kind, specs = request.framework, request.kind, request.specs
+        kind, specs = request.kind, request.specs
         self.request = request
-        self.sources = list(map(framework.stage, request.tensors))
         self.targets: list[Tensor] = []
         self.spans: list[Span] = []
         self.rows = request.splits
-        if kind in (ALLREDUCE, BROADCAST):
-            for index, (dtype, shape, _) in enumerate(specs):
-                addresses = self.place_result(index, shape)
-                self.spans.append((*addresses, prod(shape) * ITEM_BYTES[dtype]))
-        elif kind in (ALLGATHER, ALLTOALL):
+        if kind in (ALLGATHER, ALLTOALL):
             self.rows = self.rows or tuple(shape[0] for _, shape, _ in specs)
             specs = tuple((dtype, (ANY_ROWS, *shape[1:]), on) for dtype, shape, on in specs)
         key = mask_of(request.members.ranks), kind if request.named else UNNAMED, request.name
         signature = kind, request.op, request.prescale, request.postscale, request.root, specs
         Operation.__init__(self, key, signature, drive)
+        self.stage()
+
+    def stage(self) -> None:
+        request = self.request
+        self.sources = list(map(request.framework.stage, request.tensors))
+        if request.kind in (ALLREDUCE, BROADCAST):
+            for index, (dtype, shape, _) in enumerate(request.specs):
+                addresses = self.place_result(index, shape)
+                self.spans.append((*addresses, prod(shape) * ITEM_BYTES[dtype]))
 
     def place_result(self, index: int, shape: Shape) -> tuple[int, int]:
         """Finds memory for the next result. Returns the addresses of source and target."""
@@ -105,9 +119,29 @@ class TensorOperation(Operation):
                 payload = _native.snapshot(source, nbytes)
         return self.key, self.signature, self.rows, payload
 
+    def note_received(self, me: int, splits: list[tuple[int, ...]]) -> list[int]:
+        """The rows that each member of an alltoall sends here, which are its second result."""
+        received = [sent[me] for sent in splits]
+        dtype = np.int32 if max(received) <= np.iinfo(np.int32).max else np.int64
+        self.results.append(self.request.framework.from_numpy(np.array(received, dtype)))
+        return received
+
+    def deliver(self) -> None:
+        request = self.request
+        deliver, in_place = request.framework.deliver, request.in_place
+        self.results[:0] = map(deliver, self.targets, request.tensors, repeat(in_place))
+
     def finish(self, error: str | None) -> None:
         if not error:
-            request = self.request
-            deliver, in_place = request.framework.deliver, request.in_place
-            self.results[:0] = map(deliver, self.targets, request.tensors, repeat(in_place))
+            self.deliver()
         Operation.finish(self, error)
+
+
+def reduction(request: Request, dtype: str) -> Reduction:
+    divisor = len(request.members.ranks) if request.op == Average else 1
+    return dtype, request.op, request.prescale, request.postscale, divisor
+
+
+def scattered_rows(rows: int, members: int) -> list[int]:
+    each, extra = divmod(rows, members)
+    return [each + (member < extra) for member in range(members)]

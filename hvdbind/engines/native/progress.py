@@ -19,9 +19,9 @@ from hvdbind.contract.settings import StallLimits
 from hvdbind.contract.transport import RankLost, Transport
 from hvdbind.engines.native.matcher import Match, Matcher
 from hvdbind.engines.native.messages import Event, Key, ranks_in, title
-from hvdbind.engines.native.operation import Operation, TensorOperation
+from hvdbind.engines.native.operation import Operation, TensorOperation, reduction
 from hvdbind.engines.native.stalls import StallWatch, Wait
-from hvdbind.engines.native.transfers import Batch, reduce_payloads, reduction, transfer
+from hvdbind.engines.native.transfers import Batch, reduce_payloads, transfer
 
 TICK_SECONDS = 0.1  # between looks for dead and stalled ranks
 RETRY_SECONDS = 0.001  # between tries to send while a rank is in the way
@@ -170,7 +170,11 @@ class Progress:
         if not (message and len(self._sent) == 1 and isinstance(operation, TensorOperation)):
             return False
         key, *_, payload = self._sent[0][0]
-        if key is not operation.key or payload is None or not self._matcher.is_clear_for(key):
+        if (
+            key is not operation.key
+            or type(payload) is not bytes
+            or not self._matcher.is_clear_for(key)
+        ):
             return False
         _, target, nbytes = operation.spans[0]  # the data is the end of the message
         how = reduction(operation.request, operation.request.specs[0][0])

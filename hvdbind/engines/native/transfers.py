@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import prod
 
-import numpy as np
-
 from hvdbind import _native
 from hvdbind.contract.engine import Request
 from hvdbind.contract.framework import Shape
@@ -18,13 +16,13 @@ from hvdbind.contract.ops import (
     ITEM_BYTES,
     REDUCESCATTER,
     Adasum,
-    Average,
 )
 from hvdbind.contract.transport import Reduction, Span, Transport, Turn
 from hvdbind.engines.native.adasum import adasum
+from hvdbind.engines.native.device import DeviceOperation
 from hvdbind.engines.native.matcher import Match
 from hvdbind.engines.native.messages import ranks_in
-from hvdbind.engines.native.operation import TensorOperation
+from hvdbind.engines.native.operation import TensorOperation, reduction, scattered_rows
 
 Batch = list[tuple[TensorOperation, Match]]
 
@@ -34,7 +32,7 @@ def reduce_payloads(operation: TensorOperation, match: Match) -> bool:
     payloads = []
     for rank in ranks_in(match.present):
         payload = match.arrivals[rank][3]
-        if payload is None:
+        if not isinstance(payload, bytes):
             return False
         payloads.append(payload)
     request = operation.request
@@ -49,6 +47,10 @@ def transfer(transport: Transport, turn: Turn, rank: int, batch: Batch) -> None:
     broadcasts: dict[int, list[Span]] = {}
     for operation, match in batch:
         request = operation.request
+        if isinstance(operation, DeviceOperation):
+            arrivals = [match.arrivals[member] for member in ranks]
+            if operation.move_on_device(turn, ranks.index(rank), arrivals):
+                continue
         if request.kind == ALLREDUCE:
             for (dtype, _, _), span in zip(request.specs, operation.spans):
                 reductions.setdefault(reduction(request, dtype), []).append(span)
@@ -64,11 +66,6 @@ def transfer(transport: Transport, turn: Turn, rank: int, batch: Batch) -> None:
             transport.allreduce(turn, spans, how)
     for root, spans in broadcasts.items():
         transport.broadcast(turn, spans, ranks.index(root))
-
-
-def reduction(request: Request, dtype: str) -> Reduction:
-    divisor = len(request.members.ranks) if request.op == Average else 1
-    return dtype, request.op, request.prescale, request.postscale, divisor
 
 
 Rows = list[tuple[int, ...]]  # what each member announced
@@ -89,11 +86,9 @@ def _allgather(transport: Transport, turn: Turn, me: int, op: TensorOperation, r
 
 def _alltoall(transport: Transport, turn: Turn, me: int, op: TensorOperation, rows: Rows) -> None:
     ((index, row_shape, row_bytes),) = _each_tensor(op.request)
-    received = [splits[me] for splits in rows]
+    received = op.note_received(me, rows)
     source, target = op.place_result(index, (sum(received), *row_shape))
     transport.alltoall(turn, source, target, [n * row_bytes for splits in rows for n in splits])
-    fits = max(received) <= np.iinfo(np.int32).max
-    op.results.append(op.request.framework.from_numpy(np.array(received, "i4" if fits else "i8")))
 
 
 def _reducescatter(
@@ -101,8 +96,7 @@ def _reducescatter(
 ) -> None:
     for index, row_shape, row_bytes in _each_tensor(op.request):
         dtype, shape, _ = op.request.specs[index]
-        each, extra = divmod(shape[0], len(rows))
-        counts = [each + (member < extra) for member in range(len(rows))]
+        counts = scattered_rows(shape[0], len(rows))
         source, target = op.place_result(index, (counts[me], *row_shape))
         sizes = [count * row_bytes for count in counts]
         transport.reducescatter(turn, source, target, sizes, reduction(op.request, dtype))

@@ -17,8 +17,9 @@ import numpy as np
 from hvdbind.contract import settings
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.launch import Launch
+from hvdbind.hub.interfaces import this_host
 from hvdbind.transports.mpi.wire import MpiWire
-from hvdbind.transports.party import Party, choose_members, this_host
+from hvdbind.transports.party import Party, choose_members
 
 Ranks = tuple[int, ...]
 

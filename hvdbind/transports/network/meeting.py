@@ -14,7 +14,7 @@ from hvdbind.contract.launch import HubAddress, Launch
 from hvdbind.contract.placement import places
 from hvdbind.contract.transport import Mover
 from hvdbind.hub.client import Connection
-from hvdbind.hub.interfaces import addresses
+from hvdbind.hub.interfaces import addresses, this_host
 from hvdbind.hub.process import HubProcess
 from hvdbind.transports import shm
 from hvdbind.transports.network.direct import Direct
@@ -23,7 +23,7 @@ from hvdbind.transports.network.log import NetworkLog
 from hvdbind.transports.network.transport import Network
 from hvdbind.transports.network.watch import Watch
 from hvdbind.transports.network.wire import Wire
-from hvdbind.transports.party import Party, Patience, this_host
+from hvdbind.transports.party import Party, Patience
 
 if TYPE_CHECKING:
     from hvdbind.transports.mpi.world import World

@@ -1,0 +1,82 @@
+"""hvdrun's flags, and the files that users write for it."""
+
+import pytest
+
+from harness.programs import HVDRUN
+from hvdbind.runner.hosts import parse_hosts
+
+CONFIG = """\ufeff# as horovodrun reads it\r
+params:\r
+    fusion_threshold_mb: 32   \r
+    hierarchical_allreduce: false\r
+\r
+autotune:\r
+    enabled: true\r
+stall_check:\r
+    enabled: true\r
+    warning_time_seconds: 120\r
+logging:\r
+    level: INFO\r
+    hide_timestamp: true\r
+"""
+
+
+def variables(programs, *flags):
+    lines = programs.run([*HVDRUN, "-np", "1", *flags, "env"]).stdout.splitlines()
+    return dict(line.partition(":")[2].partition("=")[::2] for line in lines)
+
+
+def test_hosts_as_people_write_them():
+    text = "a:2, b : 3\r\n\n c  slots=4 # four\nd\n\ta slots = 1 max_slots=9"
+    assert parse_hosts(text) == [("a", 3), ("b", 3), ("c", 4), ("d", 1)]
+
+
+@pytest.mark.parametrize("entry", ["a slots=many", "-oProxyCommand=x:1", "a;b", "a:1:2"])
+def test_a_host_that_cannot_be_read_is_quoted(entry):
+    with pytest.raises(ValueError, match=repr(entry)):
+        parse_hosts(f"good:1\n{entry}")
+
+
+def test_flags_become_horovods_variables(programs):
+    flags = "--fusion-threshold-mb 0.5 --no-stall-check --cycle-time-ms=2.5 --log-level debug"
+    expected = {
+        "HOROVOD_FUSION_THRESHOLD": "524288",
+        "HOROVOD_STALL_CHECK_DISABLE": "1",
+        "HOROVOD_CYCLE_TIME": "2.5",
+        "HOROVOD_LOG_LEVEL": "DEBUG",
+    }
+    assert variables(programs, *flags.split(), "--disable-cache").items() >= expected.items()
+
+
+def test_a_config_file_gives_way_to_the_command_line(programs):
+    (programs.folder / "config.yaml").write_bytes(CONFIG.encode())
+    expected = {
+        "HOROVOD_FUSION_THRESHOLD": str(32 << 20),
+        "HOROVOD_HIERARCHICAL_ALLREDUCE": "0",
+        "HOROVOD_AUTOTUNE": "1",
+        "HOROVOD_STALL_CHECK_TIME_SECONDS": "120",
+        "HOROVOD_LOG_LEVEL": "ERROR",
+    }
+    found = variables(programs, "--log-level", "ERROR", "--config-file", "config.yaml")
+    assert found.items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("flags", "content", "message"),
+    [
+        ("--config-file", "params: [", "in file:"),
+        ("--config-file", "params:\n  fusion_threshold_mb: lots", "not 'lots'"),
+        ("--config-file", "parameters: {}", "'parameters' is not one of"),
+        ("--hostfile", "# none yet", "an empty list of hosts"),
+        ("--hostfile", "localhost slots=1", "2 ranks need more than the 1 slots of localhost:1"),
+    ],
+)
+def test_bad_files(programs, flags, content, message):
+    (programs.folder / "file").write_text(content)
+    assert message in programs.run([*HVDRUN, "-np", "2", flags, "file", "true"], None).stderr
+
+
+def test_the_log_level_is_honoured(programs):
+    program = programs.script("import hvdbind.numpy as hvd; hvd.init()")
+    ran = programs.run([*HVDRUN, "-np", "2", "--log-level", "INFO", *program])
+    assert "rank 1 of 2, on the shm engine" in ran.stderr
