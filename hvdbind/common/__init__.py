@@ -37,6 +37,7 @@ from hvdbind.common.process_sets import (
     global_process_set,
     remove_process_set,
 )
+from hvdbind.common.timeline import start_timeline, stop_timeline
 from hvdbind.contract.ops import Adasum, Average, Max, Min, Product, Sum
 
 __all__ = [
@@ -75,4 +76,6 @@ __all__ = [
     "rocm_built",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
 ]

@@ -7,10 +7,11 @@ import logging
 import sys
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from hvdbind import engines
-from hvdbind.common import job
+from hvdbind.common import job, membership
 from hvdbind.common import process_sets as sets
 from hvdbind.common.extension import imported_frameworks
 from hvdbind.common.process_sets import ProcessSet
@@ -35,7 +36,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
     comm = None if comm is None else sets.parse_ranks(comm, "comm")
     with _lock:
         if job.running is None:
-            _start(comm, initial, dynamic)
+            membership.enter(partial(_start, comm, initial, dynamic))
         else:
             _recognise(initial)
 

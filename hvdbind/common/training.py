@@ -7,15 +7,33 @@ import hashlib
 import warnings
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from hvdbind.common import job
 from hvdbind.common.collectives import Call, run
 from hvdbind.common.process_sets import ProcessSet, members_of
+from hvdbind.contract import settings
 from hvdbind.contract.framework import Framework
 from hvdbind.contract.ops import ALLREDUCE, OP_NAMES, Average, Sum
+
+
+class Gathering(Protocol):
+    def abandon_round(self) -> None: ...
+
+
+# Whatever keeps gradients between calls. A worker that is new would not have them.
+gatherings: weakref.WeakSet[Gathering] = weakref.WeakSet()
+
+
+def abandon_rounds() -> None:
+    for gathering in gatherings:
+        gathering.abandon_round()
+
+
+def may_have_peers() -> bool:
+    return job.current().place.size > 1 or settings.is_elastic()
 
 
 class GradientRule(NamedTuple):
@@ -39,7 +57,7 @@ class GradientRule(NamedTuple):
     def is_shared(self) -> bool:
         """Whether this rank has anyone to reduce with. Raises for a set that is not registered."""
         members_of(self.process_set)
-        return job.current().place.size > 1 and bool(self.process_set.included())
+        return may_have_peers() and bool(self.process_set.included())
 
     def add_up(self, framework: Framework, name: str | None, numbers: Sequence[int]) -> list[int]:
         """Sums small numbers or flags over the ranks that train together."""

@@ -79,6 +79,13 @@ class Engine(Protocol):
 
     def remove_process_set(self, members: Members) -> None: ...
 
+    def start_timeline(self, path: str, mark_cycles: bool) -> None: ...
+
+    def stop_timeline(self) -> None: ...
+
+    def watch_hosts(self, state: Any) -> None:
+        """Has its `on_hosts_updated` called, if the engine's own launcher changes the hosts."""
+
     def feature(self, query: str) -> Any:
         """Answers one of Horovod's queries, such as "mpi_enabled"."""
 

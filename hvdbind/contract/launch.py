@@ -97,13 +97,12 @@ def recognise(environment: Mapping[str, str]) -> Launch:
 
 def _complete(launch: Launch, environment: Mapping[str, str]) -> Launch:
     if launch.launcher in ("hvdrun", "Ray"):
-        generation = _number(environment, GENERATION) or 0
         return launch._replace(
-            job=f"{environment.get(JOB)} {generation}",
+            job=environment.get(JOB, ""),
             folder=environment.get(JOB_FOLDER),
             hub=HubAddress(environment[HUB], environment[SECRET]) if HUB in environment else None,
             worker=_number(environment, WORKER),
-            generation=generation,
+            generation=_number(environment, GENERATION) or 0,
         )
     if launch.launcher == "torchrun" and "MASTER_PORT" in environment:
         return launch._replace(job=" ".join(environment.get(name, "") for name in _TORCH_JOB))

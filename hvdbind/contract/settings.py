@@ -14,6 +14,7 @@ ENGINE = "HVDBIND_ENGINE"
 ENGINES = ("auto", "shm", "mpi", "gloo", "horovod")
 INTERFACE = "HOROVOD_GLOO_IFACE"
 LINK_TIMEOUT = "HOROVOD_GLOO_TIMEOUT_SECONDS"
+REPORT = "HVDBIND_REPORT"
 LOG_LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
 ALIAS_FOLDER = str(Path(__file__).parent.parent / "compat" / "shim")  # holds a `horovod` module
 
@@ -96,6 +97,16 @@ def nccl_host() -> str:
     return os.environ.get("NCCL_HOSTID", "")
 
 
+def timeline() -> str | None:
+    """DYNAMIC is Horovod's word for one that the program starts."""
+    path = os.environ.get("HOROVOD_TIMELINE")
+    return None if path == "DYNAMIC" else path
+
+
+def wants_report() -> bool:
+    return bool(_amount(REPORT, 0))
+
+
 def log_level() -> str | None:
     """As the `logging` module names it."""
     level = os.environ.get("HOROVOD_LOG_LEVEL", "").strip().upper()
@@ -104,12 +115,17 @@ def log_level() -> str | None:
     return "DEBUG" if level == "TRACE" else level or None
 
 
-def stall_limits() -> StallLimits:
-    if _amount("HOROVOD_STALL_CHECK_DISABLE", 0):
+def is_elastic() -> bool:
+    """Whether the ranks and their number may change, under hvdrun or horovodrun."""
+    return bool(_amount("HOROVOD_ELASTIC", 0))
+
+
+def stall_limits(environment: Mapping[str, str] = os.environ) -> StallLimits:
+    if _amount("HOROVOD_STALL_CHECK_DISABLE", 0, environment):
         return StallLimits(math.inf, math.inf)
     return StallLimits(
-        report=_amount("HOROVOD_STALL_CHECK_TIME_SECONDS", 60),
-        shutdown=_amount("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", 0) or math.inf,
+        report=_amount("HOROVOD_STALL_CHECK_TIME_SECONDS", 60, environment),
+        shutdown=_amount("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", 0, environment) or math.inf,
     )
 
 

@@ -43,7 +43,7 @@ def start(frameworks: Collection[str], comm: Any, sets: Sequence[Any], dynamic: 
     from hvdbind.engines.native.engine import NativeEngine
 
     try:
-        return NativeEngine(name, launch, comm, sets)
+        return NativeEngine(name, launch, comm, sets, frameworks)
     except HorovodInternalError as error:
         if problem:
             raise HorovodInternalError(f"{error} {problem}") from None

@@ -7,7 +7,7 @@ from typing import Any
 
 from hvdbind import common
 from hvdbind.common import *
-from hvdbind.keras import callbacks
+from hvdbind.keras import callbacks, elastic
 from hvdbind.keras.functions import (
     allgather,
     allreduce,
@@ -30,6 +30,7 @@ __all__ = [
     "broadcast",
     "broadcast_global_variables",
     "callbacks",
+    "elastic",
     "load_model",
     "reducescatter",
 ]

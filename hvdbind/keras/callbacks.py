@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from hvdbind.common.variable_state import variables_of
 from hvdbind.keras.learning_rate import LearningRateScheduleCallback, LearningRateWarmupCallback
 from hvdbind.keras.library import backend, keras
-from hvdbind.keras.values import variables_of
 
 __all__ = [
     "BestModelCheckpoint",

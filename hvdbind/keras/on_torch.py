@@ -13,7 +13,7 @@ import hvdbind.torch as hvd
 from hvdbind.common.buckets import deal
 from hvdbind.common.collectives import run
 from hvdbind.common.compression import compressed
-from hvdbind.common.training import LocalVariables, Options
+from hvdbind.common.training import LocalVariables, Options, gatherings
 from hvdbind.torch.adapter import TORCH
 
 __all__ = ["Steps", "as_tensor", "broadcast_variables", "evaluate", "hvd"]
@@ -23,6 +23,10 @@ class Steps:
     def __init__(self, options: Options) -> None:
         self.local = LocalVariables(options)
         self._options = options
+        self.abandon_round()
+        gatherings.add(self)
+
+    def abandon_round(self) -> None:
         self._sums: dict[int, Tensor] = {}
         self._passes_seen = 0
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from hvdbind.common.variable_state import variables_of
 from hvdbind.keras.library import keras
 
 _IS_KERAS_2 = hasattr(keras.backend, "set_value")
@@ -20,12 +21,6 @@ def write(variable: Any, value: Any) -> None:
         keras.backend.set_value(variable, value)
     else:
         variable.assign(value)
-
-
-def variables_of(optimizer: Any) -> list[Any]:
-    """A method in Keras 2's older optimizers, and a list in the rest."""
-    variables = optimizer.variables
-    return list(variables() if callable(variables) else variables)
 
 
 def velocities_of(optimizer: Any) -> list[Any]:

@@ -5,12 +5,14 @@ secret. The input ends when the launcher is done, is killed or is cut off. Eithe
 the job is left here.
 
 Each rank leads a process group, so that its children end with it. No rank is reaped before its
-group is killed: until then its id cannot go to another process.
+group is killed: until then its id cannot go to another process. A descendant that leaves the group
+becomes the agent's own child once its parent ends, and is killed as such.
 """
 
 from __future__ import annotations
 
 import base64
+import ctypes
 import json
 import os
 import selectors
@@ -18,16 +20,35 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 POLL_SECONDS = 0.02
+REAP_SECONDS = 10
+PR_SET_CHILD_SUBREAPER = 36
 MARK = "hvdbind:"  # sets our lines apart from whatever a login script prints
 
 
 def emit(*event: Any) -> None:
     print(f"\n{MARK}{json.dumps(event)}", flush=True)
+
+
+def children() -> list[int]:
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):  # it has just ended
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(stat.parent.name))
+    return found
+
+
+def kill_strays() -> None:
+    while strays := children():
+        for pid in strays:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
 
 
 class Agent:
@@ -41,6 +62,7 @@ class Agent:
         self._orders = bytearray()
         self._ledger = cleanup.enter_context((folder / "ledger").open("a+b"))
         self._unread = b""
+        self._reaped = time.monotonic()
 
     def serve(self) -> None:
         emit("ready", len(os.sched_getaffinity(0)))
@@ -59,6 +81,13 @@ class Agent:
                 emit("entry", *json.loads(entry))
             for worker, status in ended.items():
                 self._report(worker, status)
+            if time.monotonic() - self._reaped > REAP_SECONDS:
+                self._reap_strays()
+
+    def _reap_strays(self) -> None:
+        self._reaped = time.monotonic()
+        for pid in set(children()).difference(rank.pid for rank in self._processes.values()):
+            os.waitpid(pid, os.WNOHANG)
 
     def _obey(self, data: bytes) -> None:
         if not data:
@@ -121,6 +150,8 @@ class Agent:
 if __name__ == "__main__":
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit(1))
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with ExitStack() as cleanup, suppress(BrokenPipeError):
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hvdbind-"))
+        cleanup.callback(kill_strays)
         Agent(Path(folder), cleanup).serve()

@@ -18,9 +18,11 @@ from typing import Any
 
 from hvdbind.contract import launch, settings
 from hvdbind.contract.ledger import JOINED, LEFT, Notice
+from hvdbind.contract.placement import rank_variables
 from hvdbind.hub.interfaces import addresses
 from hvdbind.hub.process import HubProcess
 from hvdbind.runner.environment import thread_limits
+from hvdbind.runner.hosts import HERE
 from hvdbind.runner.output import Relay
 from hvdbind.runner.plan import Plan
 from hvdbind.runner.station import Station
@@ -57,15 +59,22 @@ class Crew:
         self._stations: dict[str, Station] = {}
         self._selector = selectors.PollSelector()
         self._events = itertools.count()
-        self._variables = {launch.JOB: secrets.token_hex(16)}
-        self._hub: HubProcess | None = None
+        self._job = {launch.JOB: secrets.token_hex(16)}
+        self._hubs: dict[bool, HubProcess] = {}  # by whether it listens to this host alone
 
-    def start_hub(self, one_host: bool) -> None:
-        environment = self._plan.environment
-        listening = addresses(settings.interfaces(environment), one_host)
-        self._hub = HubProcess(listening, settings.link_seconds(environment))
-        self._variables.update(self._hub.address.variables())
-        self._trace(f"the hub listens at {self._hub.address.endpoints}")
+    def places(self, hosts: list[str]) -> list[dict[str, str]]:
+        """The variables of ranks on these hosts, with those of a hub if they need one."""
+        needs_hub = len(set(hosts)) > 1 or self._plan.engine == "gloo"
+        hub = self._hub(set(hosts) == {HERE}).address.variables() if needs_hub else {}
+        return [{**variables, **hub} for variables in rank_variables(hosts)]
+
+    def _hub(self, only_here: bool) -> HubProcess:
+        if only_here not in self._hubs:
+            environment = self._plan.environment
+            listening = addresses(settings.interfaces(environment), only_here)
+            self._hubs[only_here] = HubProcess(listening, settings.link_seconds(environment))
+            self._trace(f"the hub listens at {self._hubs[only_here].address.endpoints}")
+        return self._hubs[only_here]
 
     def station(self, host: str) -> Station:
         """Connects, unless it has already. Ranks can start once its cores are known."""
@@ -80,7 +89,7 @@ class Crew:
         self.workers.append(Worker(station))
         self.relay.add(number)
         limits = thread_limits(self._plan.environment, station.cores or 1, ranks_there)
-        variables = {**station.variables, **limits, **self._variables, **variables}
+        variables = {**station.variables, **limits, **self._job, **variables}
         stdin = subprocess.DEVNULL if number else station.stdin
         station.order("start", number, self._plan.command, variables, os.getcwd(), stdin)
         self._trace(f"starting rank {number} on {station.name}")
@@ -159,8 +168,8 @@ class Crew:
         deadline = time.monotonic() + CLOSING_SECONDS
         for station in self._stations.values():
             station.reap(deadline)
-        if self._hub:
-            self._hub.stop()
+        for hub in self._hubs.values():
+            hub.stop()
         self.relay.finish()
 
     def _trace(self, text: str) -> None:

@@ -12,6 +12,7 @@ THREAD_LIMITS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 # An outer launcher's, which would make it look like the innermost, or tie us to its job.
 _OUTER = (
     "TORCHELASTIC_RUN_ID",
+    "HOROVOD_ELASTIC",
     *(launch.JOB, launch.JOB_FOLDER, launch.HUB, launch.WORKER, launch.GENERATION),
 )
 _OF_THIS_HOST = re.compile(

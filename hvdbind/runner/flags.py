@@ -125,6 +125,7 @@ def _add_output(group: Any) -> None:
     add("--output-filename", metavar="FOLDER", help="also write each rank's output there")
     add("-prefix-timestamp", "--prefix-output-with-timestamp", action="store_true")
     add("--log-level", dest="HOROVOD_LOG_LEVEL", type=str.upper, choices=settings.LOG_LEVELS)
+    add("--report", dest=settings.REPORT, action="store_const", const=1, help="time each rank")
     add("--verbose", action="store_true", help="say what the launcher does")
 
 

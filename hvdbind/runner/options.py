@@ -82,6 +82,8 @@ def _elasticity(options: Namespace) -> Elasticity | None:
 def _engine(options: Namespace, spread: bool, elastic: bool) -> str:
     engine: str = options.engine or settings.engine()
     if engine == "horovod":
+        if vars(options)[settings.REPORT]:
+            raise UsageError("--report needs the native engine. Leave the engine at auto")
         return engine
     if options.library == "jsrun":
         raise UsageError("--jsrun needs --engine horovod. Or call jsrun itself, which MPI serves")

@@ -6,6 +6,7 @@ from hvdbind.common.extension import require
 require("tensorflow")
 
 from hvdbind.common import *
+from hvdbind.tensorflow import elastic
 from hvdbind.tensorflow.compression import Compression
 from hvdbind.tensorflow.functions import (
     BroadcastGlobalVariablesHook,
@@ -80,6 +81,7 @@ __all__ = [
     "broadcast_object",
     "broadcast_object_fn",
     "broadcast_variables",
+    "elastic",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",

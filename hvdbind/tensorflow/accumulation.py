@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from hvdbind.common.training import Options
+from hvdbind.common.training import Options, gatherings
 from hvdbind.contract.framework import Tensor
 from hvdbind.tensorflow.reducer import Reducer
 from hvdbind.tensorflow.reductions import is_sparse, scaled
@@ -34,6 +34,14 @@ class Accumulator:
         self._passes = options.passes
         self._factor = 1 / options.passes if options.average_passes else 1
         self._state: dict[tuple[int, ...], tuple[Any, list[Any]]] = {}
+        gatherings.add(self)
+
+    def abandon_round(self) -> None:
+        """In TF1 there is no session at hand, and the program must run the local initializer."""
+        for variable in (
+            tf.nest.flatten(list(self._state.values())) if tf.executing_eagerly() else ()
+        ):
+            variable.assign(tf.zeros_like(variable))
 
     @as_written
     def add(self, grads: Sequence[Any], variables: Sequence[Any]) -> tuple[list[Any], Tensor]:

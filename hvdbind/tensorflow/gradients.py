@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import tensorflow as tf
@@ -13,6 +13,7 @@ from hvdbind.common.collectives import Call
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import ALLREDUCE, ALLTOALL, BROADCAST
 from hvdbind.tensorflow import eager, graph
+from hvdbind.tensorflow.place_ops import fixing_the_place
 from hvdbind.tensorflow.tracing import as_written
 
 
@@ -56,7 +57,8 @@ def differentiable(call: Call, values: Sequence[Tensor]) -> list[Tensor]:
             dense = [
                 tf.zeros_like(r) if g is None else tf.convert_to_tensor(g) for g, r, _ in triples
             ]
-            found = gradients.backward(_Calculus(), call, dense, rows, received)
+            with nullcontext() if call.kind in (ALLREDUCE, ALLTOALL) else fixing_the_place():
+                found = gradients.backward(_Calculus(), call, dense, rows, received)
             return [grad if _has_gradient(x) else None for grad, x in zip(found, inputs)]
 
         return results, backward

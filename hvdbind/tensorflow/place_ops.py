@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Callable
+from contextlib import nullcontext
+from typing import Any, Callable
 
 import numpy as np
 import tensorflow as tf
 
 from hvdbind.common import basics, job
+from hvdbind.contract import settings
 from hvdbind.contract.framework import Tensor
 from hvdbind.tensorflow.tracing import as_written
 
@@ -21,6 +23,30 @@ def _lookup(query: Callable[[], int], name: str | None) -> Tensor:
     if tf.executing_eagerly():
         return tf.constant(query(), tf.int32)
     return tf.reshape(tf.numpy_function(lambda: np.int32(query()), [], tf.int32), [], name=name)
+
+
+def current(factor: Callable[[], float]) -> Any:
+    """A factor that depends on the job's size, which a graph must not fix if the job is elastic."""
+    if tf.executing_eagerly() or not settings.is_elastic():
+        return factor()
+    return tf.reshape(tf.numpy_function(lambda: np.float64(factor()), [], tf.float64), [])
+
+
+def fixing_the_place() -> Any:
+    """Around nodes that hold this rank or the size. They fail once an elastic job changes those."""
+    if tf.executing_eagerly() or not settings.is_elastic():
+        return nullcontext()
+    traced = basics.rank(), basics.size()
+
+    def check() -> int:
+        if (basics.rank(), basics.size()) != traced:
+            raise ValueError(
+                "This graph differentiates a collective, and was traced before the job's ranks "
+                "changed. Trace it anew in a reset callback."
+            )
+        return 0
+
+    return tf.control_dependencies([_lookup(check, None)])
 
 
 def size_op(process_set_id: int = 0, name: str | None = None) -> Tensor:

@@ -12,6 +12,7 @@ from hvdbind.common.buckets import deal
 from hvdbind.common.training import LocalVariables, Options
 from hvdbind.contract.ops import Average, Sum
 from hvdbind.tensorflow.adapter import TENSORFLOW
+from hvdbind.tensorflow.place_ops import current
 from hvdbind.tensorflow.reductions import Devices, is_sparse, reduce_mixed, scaled
 from hvdbind.tensorflow.tracing import as_written
 
@@ -40,7 +41,7 @@ class Reducer:
         reduce = self._reduce_eagerly if tf.executing_eagerly() else self._reduce_in_graph
         reduced = iter(reduce([results[i] for i in shared], [variables[i] for i in shared]))
         results = [
-            scaled(grad, self.local.factor()) if variable in self.local else next(reduced)
+            scaled(grad, current(self.local.factor)) if variable in self.local else next(reduced)
             for grad, variable in zip(results, variables)
         ]
         _reduced.update({id(grad): grad for grad in results if grad is not None})

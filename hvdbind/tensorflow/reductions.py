@@ -14,6 +14,7 @@ from hvdbind.common.validation import resolve_op
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import ALLGATHER, Average, Sum
 from hvdbind.tensorflow.gradients import as_tensors, differentiable
+from hvdbind.tensorflow.place_ops import current
 from hvdbind.tensorflow.tracing import as_written
 
 
@@ -58,7 +59,8 @@ def _gather_slices(call: Call, slices: list[Any]) -> list[Any]:
     parts = [*(s.values for s in slices), *(tf.cast(s.indices, tf.int64) for s in slices)]
     gather = Call(ALLGATHER, call.name, call.process_set, hints=call.hints)
     gathered = differentiable(gather, parts)
-    factor = call.prescale * call.postscale / (call.process_set.size() or 1 if op == Average else 1)
+    scale = call.prescale * call.postscale
+    factor = current(lambda: scale / (call.process_set.size() or 1)) if op == Average else scale
     return [
         tf.IndexedSlices(
             scaled(values, factor), tf.cast(indices, own.indices.dtype), own.dense_shape
@@ -67,11 +69,11 @@ def _gather_slices(call: Call, slices: list[Any]) -> list[Any]:
     ]
 
 
-def scaled(value: Any, factor: float) -> Any:
-    if factor == 1 or value is None:
+def scaled(value: Any, factor: Any) -> Any:
+    if value is None or (not tf.is_tensor(factor) and factor == 1):
         return value
     if is_sparse(value):
         return tf.IndexedSlices(scaled(value.values, factor), value.indices, value.dense_shape)
     if value.dtype.is_integer:
         return tf.cast(tf.cast(value, tf.float64) * factor, value.dtype)
-    return value * factor
+    return value * (tf.cast(factor, value.dtype) if tf.is_tensor(factor) else factor)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdbind.common.basics import size
+from hvdbind.common.training import may_have_peers
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import Sum
 from hvdbind.tensorflow.mpi_ops import allreduce
@@ -28,7 +28,7 @@ class SyncBatchNormalization(_Base):
     @as_written
     def _moments(self, inputs: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         mean, variance = super()._moments(inputs, *args, **kwargs)
-        if size() == 1:
+        if not may_have_peers():
             return mean, variance
         mask = kwargs.get("mask") if _IS_KERAS_2 else args[0]
         weights = tf.ones(tf.shape(inputs)[:1]) if mask is None else tf.cast(mask, tf.float32)

@@ -6,7 +6,7 @@ from hvdbind.common.extension import require
 require("torch")
 
 from hvdbind.common import *
-from hvdbind.torch import data
+from hvdbind.torch import data, elastic
 from hvdbind.torch.compression import Compression
 from hvdbind.torch.functions import (
     allgather_object,
@@ -69,6 +69,7 @@ __all__ = [
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "data",
+    "elastic",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",

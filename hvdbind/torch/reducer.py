@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from hvdbind.common.collectives import start
-from hvdbind.common.training import GradientRule, NamePrefix
+from hvdbind.common.training import GradientRule, NamePrefix, gatherings
 from hvdbind.contract.engine import Handle
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.torch import grads, placeholders, sparse
@@ -46,7 +46,8 @@ class GradientReducer:
         # freed all at once, it would go back to the system and cost a page fault for every 4 KiB.
         self._spent: dict[int, list[Tensor]] = {}
         weakref.finalize(self, _remove_hooks, self._hooks)
-        self._begin_round()
+        self.abandon_round()
+        gatherings.add(self)
         self._add_buckets(plan_buckets(list(names), groups))
         layout = [[(names[p], tuple(p.shape)) for p in bucket] for bucket in self._buckets]
         self._prefix = NamePrefix((layout, rule.process_set.ranks))
@@ -72,7 +73,7 @@ class GradientReducer:
                 hook = partial(_on_gradient, weakref.ref(self))
                 self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(hook)
 
-    def _begin_round(self) -> None:
+    def abandon_round(self) -> None:
         self._passes_seen: dict[Tensor, int] = {}
         self._seals: dict[Tensor, grads.Seal] = {}
         self._ready: dict[int, int] = {}
@@ -123,7 +124,7 @@ class GradientReducer:
             else:
                 self._reduce(census)
         finally:
-            self._begin_round()
+            self.abandon_round()
 
     def _take_census(self, discarding: bool) -> Census:
         edited = not discarding and grads.any_edited(self._seals)

@@ -37,8 +37,9 @@ def launched_party(launch: Launch, ranks: Sequence[int] | None) -> Party:
             "cannot connect them. Start the job with `hvdrun -np N`, which takes the same options."
         )
     members = choose_members(launch.rank, launch.size, ranks)
-    _meetings_held[launch.job, members] += 1
-    token = repr((launch.job, members, _meetings_held[launch.job, members]))
+    occasion = launch.job, launch.generation, members
+    _meetings_held[occasion] += 1
+    token = repr((occasion, _meetings_held[occasion]))
     one_host = launch.size in (1, launch.local_size)
     return Party(members.index(launch.rank), members, token, one_host, launch.folder)
 

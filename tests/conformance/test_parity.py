@@ -9,17 +9,16 @@ import pytest
 pytestmark = pytest.mark.horovod
 
 MODULES = {
-    "torch": ["torch", "torch.mpi_ops", "torch.functions", "torch.compression", "torch.optimizer"],
+    "torch": [
+        *["torch", "torch.mpi_ops", "torch.functions", "torch.compression", "torch.optimizer"],
+        *["torch.elastic", "torch.elastic.state", "torch.elastic.sampler"],
+    ],
     "tensorflow": [
         *["tensorflow", "tensorflow.mpi_ops", "tensorflow.functions", "tensorflow.compression"],
         *["keras", "keras.callbacks", "tensorflow.keras", "tensorflow.keras.callbacks"],
+        *["tensorflow.elastic", "keras.elastic", "tensorflow.keras.elastic"],
     ],
     "mxnet": ["mxnet", "mxnet.mpi_ops", "mxnet.functions", "mxnet.compression"],
-}
-# Horovod's names that we lack, and why.
-MISSING = {
-    "start_timeline": "no timeline yet",
-    "stop_timeline": "no timeline yet",
 }
 # What Horovod's modules import for their own use.
 INTERNAL = re.compile(
@@ -35,7 +34,7 @@ def public_names(module):
     for name, value in vars(module).items():
         home = getattr(value, "__module__", "horovod")
         imported = inspect.ismodule(value) or not str(home).startswith(own)
-        if not (name.startswith("_") or imported or INTERNAL.match(name) or name in MISSING):
+        if not (name.startswith("_") or imported or INTERNAL.match(name)):
             yield name
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from hvdbind.engines.native.matcher import Matcher
-from hvdbind.engines.native.messages import JOIN, mask_of
+from hvdbind.engines.native.messages import DEPARTED, JOIN, WAITING, mask_of
 
 
 def arrival(ranks, name, kind="allreduce", shape=(1,)):
@@ -52,7 +52,20 @@ def test_each_op_gets_one_verdict_and_only_once_no_rank_can_add_to_it(seed):
 def test_a_departure_fails_only_the_ops_that_need_the_rank():
     matcher = Matcher(3)
     assert not matcher.feed(0, [arrival([0, 1, 2], "all"), arrival([0, 1], "pair")])
-    (failed,) = matcher.feed(2, [(2, "has left")])
+    (failed,) = matcher.feed(2, [(DEPARTED, 2, "has left")])
     assert failed.error == "allreduce 'all' needs rank 2, which has left."
     late, pair = matcher.feed(1, [arrival([0, 1, 2], "all"), arrival([0, 1], "pair")])
     assert (late.error, pair.error) == (failed.error, None)
+
+
+def test_a_deadlock_needs_a_circle_of_blocked_ranks():
+    def block(rank, ranks, name):
+        event = arrival(ranks, name)
+        return matcher.feed(rank, [event]) + matcher.feed(rank, [(WAITING, "a line", event[0])])
+
+    matcher = Matcher(4)
+    assert not block(0, [0, 1], "a") and not block(1, [1, 2], "b")  # 2 may yet come
+    verdicts = block(2, [0, 2, 3], "c")  # whatever 3 does
+    assert [verdict.key[2] for verdict in verdicts] == ["a", "b", "c"]
+    assert "rank 2 is at a line, waiting for ranks 0, 3 in allreduce 'c'" in verdicts[0].error
+    assert not block(0, [0, 1], "d")  # the others are free again

@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
+from hvdbind.contract import settings
 from hvdbind.contract.engine import Handle, Members, Place, Request
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.launch import Launch
@@ -23,7 +24,7 @@ class HorovodEngine:
         self._calls = importlib.import_module(f"{__package__}.{framework}").Calls(horovod)
         initial = [horovod.ProcessSet(ranks_or_comm) for ranks_or_comm in sets]
         horovod.init(comm, "dynamic" if dynamic else initial)
-        if not comm and launch.size not in (None, horovod.size()):
+        if not (comm or settings.is_elastic()) and launch.size not in (None, horovod.size()):
             raise HorovodInternalError(
                 f"{launch.launcher} started {launch.size} ranks, but Horovod found "
                 f"{horovod.size()}. Use the launcher of the MPI that Horovod was built with."
@@ -58,6 +59,18 @@ class HorovodEngine:
     def remove_process_set(self, members: Members) -> None:
         self._horovod.remove_process_set(self._sets[members.id])
         del self._sets[members.id]
+
+    def start_timeline(self, path: str, mark_cycles: bool) -> None:
+        self._horovod.mpi_ops._basics.start_timeline(path, mark_cycles)
+
+    def stop_timeline(self) -> None:
+        self._horovod.mpi_ops._basics.stop_timeline()
+
+    def watch_hosts(self, state: Any) -> None:
+        if settings.is_elastic():
+            notifications = library.load_part("common.elastic").notification_manager
+            notifications.init()
+            notifications.register_listener(state)
 
     def feature(self, query: str) -> Any:
         return getattr(self._horovod, query)()

@@ -27,6 +27,11 @@ def load(framework: str) -> ModuleType:
         return _import(framework)
 
 
+def load_part(name: str) -> ModuleType:
+    with _under_its_own_name():
+        return importlib.import_module(f"horovod.{name}")
+
+
 def _import(framework: str) -> ModuleType:
     if importlib.util.find_spec("horovod") is None:
         raise ImportError(f"Horovod is not installed. To get it: {_build_command(framework)}")

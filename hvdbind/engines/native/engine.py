@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import secrets
+from collections.abc import Collection, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -14,8 +15,12 @@ from hvdbind.contract.launch import Launch
 from hvdbind.contract.ops import BARRIER
 from hvdbind.engines.native.device import DeviceOperation
 from hvdbind.engines.native.messages import CHANGE_SETS, JOIN, UNNAMED, Signature, mask_of
-from hvdbind.engines.native.operation import Operation, TensorOperation
+from hvdbind.engines.native.operation import Meeting, Operation, TensorOperation
 from hvdbind.engines.native.progress import Progress
+from hvdbind.engines.native.report import Stopwatch
+from hvdbind.engines.native.timeline import Timeline
+
+_WITH_SCHEDULERS = ("tensorflow", "mxnet")
 
 
 def feature(transport: str, query: str) -> Any:
@@ -24,11 +29,26 @@ def feature(transport: str, query: str) -> Any:
 
 
 class NativeEngine:
-    def __init__(self, transport: str, launch: Launch, comm: Any, sets: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        transport: str,
+        launch: Launch,
+        comm: Any,
+        sets: Sequence[Any],
+        frameworks: Collection[str],
+    ) -> None:
+        """`frameworks` is those imported, now or later."""
+
+        def runs_by_itself() -> bool:
+            return any(name in frameworks for name in _WITH_SCHEDULERS)
+
         limits = settings.stall_limits()
         connection = transports.connect(transport, launch, comm, sets)
         self.name, self.place = connection.transport.name, connection.place
-        self._progress = Progress(connection.transport, self.place.rank, self.place.size, limits)
+        self._progress = Progress(
+            connection.transport, self.place.rank, self.place.size, limits, runs_by_itself
+        )
+        self._job = launch.job if launch.folder else None  # which outlasts an elastic job's resets
         self._nccl = cache(partial(transports.nccl_beside, connection, launch))
         self._everyone = tuple(range(self.place.size))
         self._sets = dict(enumerate([self._everyone, *connection.all_sets]))
@@ -42,8 +62,13 @@ class NativeEngine:
             operation = self._cuda_operation(request)
         else:
             operation = TensorOperation(request, self._progress.drive)
-        self._progress.submit(operation, blocking)
+        self._submit(operation, blocking, request.framework.name)
         return operation
+
+    def _submit(self, operation: Operation, blocking: bool, framework: str = "") -> None:
+        self._progress.submit(operation, blocking)
+        if recorder := self._progress.recorder:
+            recorder.follow(operation, framework in _WITH_SCHEDULERS)
 
     def _cuda_operation(self, request: Request) -> Operation:
         if (nccl := self._nccl()) and (ticket := nccl.ticket(request.tensors)):
@@ -55,11 +80,17 @@ class NativeEngine:
 
     def join(self, device: int) -> int:
         """`device` is where Horovod makes a joined rank's zeros. Here none are needed."""
-        return self._meet((JOIN,))[-1]
+        return self._meet((JOIN,))[-1][0]
 
     def initial_process_sets(self) -> list[Members]:
         known = list(self._sets.values())
-        self._meet((CHANGE_SETS, f"init with sets {[list(ranks) for ranks in known[1:]]}"))
+        call = f"init with sets {[list(ranks) for ranks in known[1:]]}"
+        _, drawn = self._meet((CHANGE_SETS, call), secrets.randbits(64))[0]
+        self._job = self._job or str(drawn)
+        if path := settings.timeline():
+            self.start_timeline(path, False)
+        if settings.wants_report():
+            self._progress.record_with(stopwatch=Stopwatch())
         return [Members(known.index(ranks), ranks) for ranks in self._initial]
 
     def add_process_set(self, ranks: tuple[int, ...]) -> Members:
@@ -72,6 +103,17 @@ class NativeEngine:
         self._meet((CHANGE_SETS, f"remove {list(members.ranks)}"))
         del self._sets[members.id]
 
+    def start_timeline(self, path: str, mark_cycles: bool) -> None:
+        """There are no cycles to mark."""
+        self.stop_timeline()
+        self._progress.record_with(timeline=Timeline(path, str(self._job), self.place.rank))
+
+    def stop_timeline(self) -> None:
+        self._progress.record_with(timeline=None)
+
+    def watch_hosts(self, state: Any) -> None:
+        """hvdrun's news comes through the ledger."""
+
     def feature(self, query: str) -> Any:
         return feature(self.name, query)
 
@@ -80,9 +122,10 @@ class NativeEngine:
         self._nccl.cache_clear()
         return predecessors
 
-    def _meet(self, signature: Signature) -> list[int]:
-        """Waits for every rank to say the same. Returns them in the order they came."""
+    def _meet(self, signature: Signature, number: int = 0) -> list[tuple[int, int]]:
+        """Waits for every rank to say the same. Returns them and their numbers as they came."""
         key = mask_of(self._everyone), signature[0], ""
-        operation = Operation(key, signature, self._progress.drive)
-        self._progress.submit(operation, blocking=True)
+        operation = Meeting(key, signature, self._progress.drive)
+        operation.number = number
+        self._submit(operation, blocking=True)
         return operation.wait()

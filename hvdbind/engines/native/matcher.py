@@ -8,7 +8,17 @@ from __future__ import annotations
 
 from hvdbind.contract.errors import name_ranks
 from hvdbind.contract.ops import ALLREDUCE, BARRIER
-from hvdbind.engines.native.messages import JOIN, Arrival, Departure, Event, Key, ranks_in, title
+from hvdbind.engines.native.messages import (
+    DEPARTED,
+    JOIN,
+    TIMES,
+    WAITING,
+    Arrival,
+    Event,
+    Key,
+    ranks_in,
+    title,
+)
 from hvdbind.engines.native.mismatch import explain_mismatch
 
 
@@ -34,15 +44,23 @@ class Matcher:
         self.join_key: Key = ((1 << size) - 1, JOIN, "")
         self.pending: dict[Key, Match] = {}
         self.departures: dict[int, str] = {}
+        self.sites: dict[int, str] = {}  # of the ranks that have waited long
+        self.times: dict[int, dict[str, float]] = {}
+        self._blocked: dict[int, Match] = {}  # ranks that can submit nothing until that op ends
         self._gone = 0
         self._joined = 0
         self._serial = 0
 
     def feed(self, sender: int, events: list[Event]) -> list[Match]:
         verdicts: list[Match] = []
+        self._blocked.pop(sender, None)
         for event in events:
-            if len(event) == 2:
-                verdicts += self._depart(event)
+            if event[0] == DEPARTED:
+                verdicts += self._depart(*event[1:])
+            elif event[0] == WAITING:
+                verdicts += self._wait(sender, *event[1:])
+            elif event[0] == TIMES:
+                self.times[sender] = event[1]
             else:
                 self._arrive(sender, event, verdicts)
         return verdicts
@@ -81,8 +99,30 @@ class Matcher:
             verdicts.append(self._decide(join, None))
         return verdicts
 
-    def _depart(self, departure: Departure) -> list[Match]:
-        rank, how = departure
+    def _wait(self, sender: int, site: str, key: Key | None) -> list[Match]:
+        self.sites[sender] = site
+        if key in self.pending and sender in self.pending[key].arrivals:
+            self._blocked[sender] = self.pending[key]
+        stuck = self._deadlocked()
+        cycle = "; ".join(
+            f"rank {rank} is at {self.sites[rank]}, waiting for "
+            f"{name_ranks(ranks_in(self.missing(match)))} in {match.title}"
+            for rank, match in sorted(stuck.items())
+        )
+        error = f"Deadlock: {cycle}. Every member must make the same calls."
+        return [self._decide(match, error) for match in dict.fromkeys(stuck.values())]
+
+    def _deadlocked(self) -> dict[int, Match]:
+        """The blocked ranks that each need another of them."""
+        stuck = {r: m for r, m in self._blocked.items() if self.pending.get(m.key) is m}
+        while True:
+            mask = sum(1 << rank for rank in stuck)
+            still = {rank: match for rank, match in stuck.items() if self.missing(match) & mask}
+            if len(still) == len(stuck):
+                return stuck
+            stuck = still
+
+    def _depart(self, rank: int, how: str) -> list[Match]:
         self.departures.setdefault(rank, how)
         self._gone |= 1 << rank
         return [self._abandon(m) for m in list(self.pending.values()) if m.key[0] & self._gone]

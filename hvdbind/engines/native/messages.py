@@ -30,10 +30,14 @@ An op on a GPU gives the name of its card in place of data. Text in place of the
 the rank could not submit it.
 """
 
-Departure = tuple[int, str]
-"""A rank is gone, and how."""
+Note = tuple[Any, ...]
+"""Any other news. It begins with one of these words, and goes on as described beside it."""
 
-Event = Union[Arrival, Departure]
+DEPARTED = "departed"  # a rank, and how it went
+WAITING = "waiting"  # where the sender's program is, and the key that blocks all of it, or None
+TIMES = "times"  # the sender's seconds in each activity
+
+Event = Union[Arrival, Note]
 
 
 @lru_cache(maxsize=1024)

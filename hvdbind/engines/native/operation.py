@@ -26,7 +26,7 @@ from hvdbind.engines.native.messages import ANY_ROWS, UNNAMED, Arrival, Key, Sig
 
 
 class Operation:
-    """An op that moves no tensors, such as a join."""
+    """An op that moves no tensors, such as a barrier."""
 
     __slots__ = ("_callbacks", "_drive", "done", "error", "key", "results", "signature")
 
@@ -42,6 +42,9 @@ class Operation:
     def arrival(self, room: int) -> Arrival:
         """An allreduce below `room` bytes travels with it, and so costs one synchronisation."""
         return self.key, self.signature, (), None
+
+    def hear(self, arrivals: dict[int, Arrival]) -> None:
+        """Takes everyone's, in order of arrival, if the op moves no data."""
 
     def finish(self, error: str | None) -> None:
         self.error = error
@@ -72,6 +75,19 @@ class Operation:
         if self.error:
             raise HorovodInternalError(self.error)
         return self.results
+
+
+class Meeting(Operation):
+    """Every rank says the same, and adds a number. Its results are (rank, number) pairs."""
+
+    __slots__ = ("number",)
+    number: int
+
+    def arrival(self, room: int) -> Arrival:
+        return self.key, self.signature, (self.number,), None
+
+    def hear(self, arrivals: dict[int, Arrival]) -> None:
+        self.results = [(rank, *arrival[2]) for rank, arrival in arrivals.items()]
 
 
 class TensorOperation(Operation):

@@ -7,20 +7,23 @@ ready. A caller that waits runs it itself. When nobody waits, a background threa
 from __future__ import annotations
 
 import marshal
+import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
+from typing import Any, Callable
 
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.settings import StallLimits
 from hvdbind.contract.transport import RankLost, Transport
+from hvdbind.engines.native import report
 from hvdbind.engines.native.matcher import Match, Matcher
-from hvdbind.engines.native.messages import Event, Key, ranks_in, title
+from hvdbind.engines.native.messages import DEPARTED, TIMES, Event, Key, ranks_in, title
 from hvdbind.engines.native.operation import Operation, TensorOperation, reduction
-from hvdbind.engines.native.stalls import StallWatch, Wait
+from hvdbind.engines.native.recorder import Recorder
+from hvdbind.engines.native.stalls import Vigil
 from hvdbind.engines.native.transfers import Batch, reduce_payloads, transfer
 
 TICK_SECONDS = 0.1  # between looks for dead and stalled ranks
@@ -32,17 +35,24 @@ DIED = "has died or dropped out"
 
 
 class Progress:
-    def __init__(self, transport: Transport, rank: int, size: int, limits: StallLimits) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        rank: int,
+        size: int,
+        limits: StallLimits,
+        runs_by_itself: Callable[[], bool],
+    ) -> None:
+        self.recorder: Recorder | None = None
         self._transport = transport
         self._rank = rank
         self._size = size
         self._matcher = Matcher(size)
-        self._match_stalls = StallWatch(limits)
-        self._transfer_stalls = StallWatch(limits)
         # Any thread may add to these three; each change is a single, atomic call.
         self._in_flight: dict[Key, Operation] = {}
         self._outbox: deque[Operation | Event] = deque()
-        self._waited_on: list[Operation] = []
+        self._waited_on: dict[int, Operation] = {}  # by thread
+        self._vigil = Vigil(rank, self._matcher, limits, self._waited_on, runs_by_itself)
         self._sent: deque[list[Event]] = deque()  # posted, and yet to come back in their turn
         self._lock = threading.RLock()
         self._advancing = False
@@ -72,16 +82,33 @@ class Progress:
         self._transport.nudge()
 
     def drive(self, operation: Operation) -> None:
-        self._waited_on.append(operation)
+        if self.recorder:
+            with self.recorder.during(report.WAITING, op=operation.key[2]):
+                self._drive(operation)
+        else:
+            self._drive(operation)
+
+    def _drive(self, operation: Operation) -> None:
+        thread = threading.get_ident()
+        self._waited_on[thread] = operation
         try:
             position = self._advance(operation)
             while not operation.done:
                 self._await_news(position, background=False)
                 position = self._advance()
         finally:
-            self._waited_on.remove(operation)
+            self._waited_on.pop(thread, None)
             if self._in_flight or self._obstacle is not None:
                 self._transport.nudge()
+
+    def record_with(self, **parts: Any) -> None:
+        """Sets the recorder's `timeline` or `stopwatch`. None ends one."""
+        with self._lock:
+            old = self.recorder or Recorder()
+            new = old._replace(**parts)
+            self.recorder = new if any(new) else None
+            if old.timeline and old.timeline is not new.timeline:
+                old.timeline.close()
 
     def close(self) -> int:
         """Finishes the ops that are ready, since peers are counting on us, and fails the rest.
@@ -90,7 +117,9 @@ class Progress:
         """
         self._count_predecessors()
         self._closing_since = time.monotonic()
-        self._outbox.append((self._rank, SHUT_DOWN))
+        if self.recorder and self.recorder.stopwatch:
+            self._outbox.append((TIMES, self.recorder.stopwatch.read()))
+        self._outbox.append((DEPARTED, self._rank, SHUT_DOWN))
         position = self._advance()
         while not (self._failure or self._rank in self._matcher.departures or self._out_of_time()):
             self._await_news(position, background=False)
@@ -98,6 +127,9 @@ class Progress:
         with self._lock:
             self._drop_out("Horovod has been shut down.")
         self._thread.join()
+        self.record_with(timeline=None)
+        if self._matcher.times and list(self._matcher.departures)[self._size - 1 :] == [self._rank]:
+            print(report.table(self._matcher.times), file=sys.stderr)  # the last to leave knows all
         return self._predecessors or 0
 
     def _count_predecessors(self) -> None:
@@ -205,14 +237,16 @@ class Progress:
             for operation, match in batch:
                 self._finish(operation, error and f"{match.title} {error}")
         for operation, match in moving_nothing:
-            operation.results = list(match.arrivals)  # in order of arrival, which join() reports
+            operation.hear(match.arrivals)
             self._finish(operation, match.error)
 
     def _transfer(self, ranks: tuple[int, ...], batch: Batch) -> str | None:
         turn = ranks, batch[0][1].serial, partial(self._on_delay, ranks, batch)
         self._moving = batch
+        recording = self.recorder and self.recorder.during(report.TRANSFERRING, ops=len(batch))
         try:
-            transfer(self._transport, turn, self._rank, batch)
+            with recording or nullcontext():
+                transfer(self._transport, turn, self._rank, batch)
         except RankLost as lost:
             return f"needs rank {lost.rank}, which {DIED}."
         self._moving = []
@@ -232,22 +266,20 @@ class Progress:
         if self._in_flight:
             for rank in range(self._size):
                 if rank not in self._matcher.departures and self._transport.is_gone(rank):
-                    self._outbox.append((rank, DIED))
-        self._match_stalls.check(self._waits())
-
-    def _waits(self) -> Iterator[Wait]:
-        if self._obstacle is not None:
-            yield Wait("sending", "the exchange of op names", (self._obstacle,), True)
-        for match in self._matcher.pending.values():
-            if self._rank in match.arrivals and match.key in self._in_flight:
-                first = ranks_in(match.present)[0] == self._rank
-                yield Wait(match, match.title, ranks_in(self._matcher.missing(match)), first)
+                    self._outbox.append((DEPARTED, rank, DIED))
+        if note := self._vigil.look(self._obstacle):
+            self._outbox.append(note)
+        self._flush_timeline()
 
     def _on_delay(self, ranks: tuple[int, ...], batch: Batch, slow: int) -> None:
         if self._out_of_time():
             raise HorovodInternalError(f"shut down while waiting for rank {slow}")
-        first = self._rank == next(rank for rank in ranks if rank != slow)
-        self._transfer_stalls.check(Wait(m, m.title, (slow,), first) for _, m in batch)
+        self._flush_timeline()
+        self._vigil.look_at_transfer(ranks, [match for _, match in batch], slow)
+
+    def _flush_timeline(self) -> None:
+        if self.recorder and self.recorder.timeline:
+            self.recorder.timeline.flush()
 
     def _out_of_time(self) -> bool:
         since = self._closing_since

@@ -20,7 +20,7 @@ from hvdbind.keras import (
     reducescatter,
 )
 from hvdbind.keras import __getattr__ as __getattr__
-from hvdbind.tensorflow.keras import callbacks
+from hvdbind.tensorflow.keras import callbacks, elastic
 
 __all__ = [
     "Compression",
@@ -31,6 +31,7 @@ __all__ = [
     "broadcast",
     "broadcast_global_variables",
     "callbacks",
+    "elastic",
     "load_model",
     "reducescatter",
 ]

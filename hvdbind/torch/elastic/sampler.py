@@ -1,0 +1,57 @@
+"""A sampler that deals the rest of an epoch again when the ranks change."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator, Mapping, Sized
+from itertools import cycle, islice
+
+from torch.utils.data import Sampler
+
+from hvdbind.common.basics import rank, size
+
+
+class ElasticSampler(Sampler[int]):
+    """The ranks take turns along one order, so a single count says which samples are done.
+
+    With `pad`, as in Horovod, fewer than `size()` samples come twice at the end of an epoch, so
+    that all ranks take equally many. Without it, end each epoch with `join()`.
+    """
+
+    def __init__(
+        self, dataset: Sized, shuffle: bool = True, seed: int = 0, pad: bool = True
+    ) -> None:
+        self.dataset, self.shuffle, self.seed, self.pad = dataset, shuffle, seed, pad
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Begins an epoch afresh, so call it at the end of the one before."""
+        self.load_state_dict({"epoch": epoch, "processed_num": 0})
+
+    def record_batch(self, batch_idx: int, batch_size: int) -> None:
+        """Batches are recorded in order, so `batch_idx` is not needed."""
+        self.processed_num += batch_size * self.num_replicas
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "processed_num": self.processed_num}
+
+    def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
+        self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
+        self.reset()
+
+    def reset(self) -> None:
+        self.rank: int = rank()
+        self.num_replicas: int = size()
+        order = list(range(len(self.dataset)))
+        if self.shuffle:
+            random.Random(self.seed + self.epoch).shuffle(order)
+        left = self.remaining_indices = order[self.processed_num :]
+        self.total_size = len(left) + (-len(left) % self.num_replicas if self.pad else 0)
+        self.indices = list(islice(cycle(left), self.rank, self.total_size, self.num_replicas))
+        self.num_samples = len(self.indices)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.indices)
+
+    def __len__(self) -> int:
+        return self.num_samples
