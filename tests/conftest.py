@@ -7,6 +7,7 @@ once for each, outside any job.
 """
 
 import importlib.util
+from textwrap import dedent
 
 import pytest
 
@@ -14,7 +15,7 @@ pytest.register_assert_rewrite("harness")
 
 from harness.jobs import Plan, SharedJob  # noqa: E402
 from harness.network import Network, obstacle  # noqa: E402
-from harness.programs import Programs, require  # noqa: E402
+from harness.programs import START, Programs, require  # noqa: E402
 
 FRAMEWORKS = ["numpy", "torch", "tensorflow", "mxnet"]
 SIZES = {"shm": "1,2,3,4", "mpi": "2,3", "openmpi": "2,3", "gloo": "2,3", "horovod": "2,3"}
@@ -123,3 +124,9 @@ def programs(request, shared_job, tmp_path):
     shared_job.end()  # MPI's ranks spin while they wait, and would slow the test down
     with Programs(tmp_path, request.config.getoption("--engine")) as started:
         yield started
+
+
+@pytest.fixture
+def job(programs):
+    """Runs a program that has NumPy's binding imported."""
+    return lambda size, source, **options: programs.job(size, START + dedent(source), **options)

@@ -45,7 +45,7 @@ class Station:
         self._timeout = plan.start_timeout
         self._started = time.monotonic()
         self._unread = bytearray()
-        self._noise: list[str] = []  # what ssh and the shell have said
+        self._noise: list[str] = []  # what ssh and the shell have said since the last event
 
     def fileno(self) -> int:
         assert self._process.stdout
@@ -67,6 +67,7 @@ class Station:
             *lines, self._unread = self._unread.split(b"\n")
             for line in (line.decode(errors="replace").strip() for line in lines):
                 if line.startswith(agent.MARK):
+                    self._noise.clear()
                     yield json.loads(line.removeprefix(agent.MARK))
                 elif line:
                     self._noise.append(line)

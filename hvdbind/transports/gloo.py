@@ -29,6 +29,7 @@ except ImportError as error:
 dist: Any = torch.distributed
 
 FOREVER = timedelta(days=365)  # a slow peer is for the engine to judge
+ABANDON_SECONDS = 0.2
 _DATA, _NEVER_SENT = 0, 1  # tags
 
 _groups: weakref.WeakSet[GlooWire] = weakref.WeakSet()
@@ -112,12 +113,12 @@ class GlooWire:
         return True
 
     def close(self) -> None:
-        # A wait that times out closes all of the group's connections, and so ends every other.
+        # A wait that times out closes all of the group's connections, so none writes any more.
         for peer in self._peers if self._unfinished else ():
             with suppress(RuntimeError):
                 self._group.recv([torch.empty(1)], peer, _NEVER_SENT).wait(timedelta(seconds=0.001))
         self._works.put(None)
-        self._thread.join()
+        self._thread.join(ABANDON_SECONDS)  # Gloo never ends the wait for a half-sent message
         self._unfinished = []
         self._group = None
 

@@ -23,6 +23,7 @@ SCRIPTS = sysconfig.get_path("scripts")
 HVDRUN = [sys.executable, "-m", "hvdbind.runner"]
 TIME_LIMIT = int(os.environ.get("TEST_TIME_LIMIT", 120))
 VARIANTS = {"keras-torch": {"KERAS_BACKEND": "torch"}, "keras-2": {"TF_USE_LEGACY_KERAS": "1"}}
+START = "import os, sys, time, numpy as np, pytest, hvdbind, hvdbind.numpy as hvd\n"
 ON_OPEN_MPI = ["env", "MPI4PY_LIBMPI=libmpi.so.40"]  # the system's. Without it, MPICH from pip
 
 
@@ -125,6 +126,11 @@ class Programs:
         as_expected = process.returncode != 0 if status is None else process.returncode == status
         assert as_expected, f"exit status {process.returncode}\n{stdout}\n{stderr}"
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+    def pids(self, count):
+        """Waits for that many ranks to have made a file PID.pid each."""
+        eventually(lambda: len(list(self.folder.glob("*.pid"))) == count)
+        return [int(path.stem) for path in self.folder.glob("*.pid")]
 
     def run(self, command, status=0, **variables):
         return self.finish(self.start(command, **variables), status)

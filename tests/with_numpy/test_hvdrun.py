@@ -10,12 +10,13 @@ import pytest
 from harness.programs import HVDRUN, eventually, is_alive
 
 ECHO = "import os, sys; print(os.environ['HOROVOD_RANK'], os.environ['HOROVOD_SIZE'], sys.argv[1:])"
-# Notes its own id, a child's and the job's folder, then outstays the test.
+# Notes its own id, its children's and the job's folder, then outstays the test.
 LINGER = """
     import os, pathlib, signal, subprocess, time
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    rank, child = os.environ["HOROVOD_RANK"], subprocess.Popen(["sleep", "100"])
-    pathlib.Path(rank).write_text(f"{os.getpid()} {child.pid} {os.environ['HVDBIND_JOB_FOLDER']}")
+    rank, folder = os.environ["HOROVOD_RANK"], os.environ["HVDBIND_JOB_FOLDER"]
+    child, stray = (subprocess.Popen(["sleep", "100"], start_new_session=away) for away in (0, 1))
+    pathlib.Path(rank).write_text(f"{os.getpid()} {child.pid} {stray.pid} {folder}")
     os.rename(rank, f"{rank}.ids")
     while not (rank == os.environ.get("FAILING") and os.path.exists("0.ids")):
         time.sleep(0.05)

@@ -1,16 +1,10 @@
 """Starting and ending jobs on the native engine."""
 
 import sys
-from textwrap import dedent
 
 import pytest
 
-START = "import os, sys, time, numpy as np, pytest, hvdbind.numpy as hvd\n"
-
-
-@pytest.fixture
-def job(programs):
-    return lambda size, source, **options: programs.job(size, START + dedent(source), **options)
+from harness.programs import START
 
 
 def test_plain_python_is_a_quiet_job_of_one_rank(programs):
@@ -45,11 +39,12 @@ def test_init_after_shutdown(job):
     )
 
 
+@pytest.mark.engines("shm", "gloo")
 def test_comm_forms_a_job_of_the_listed_ranks(job):
     job(
         3,
         """
-        launched = int(os.environ["HOROVOD_RANK"])
+        launched = hvdbind.topology().rank
         if launched != 1:
             hvd.init(comm=[2, 0])
             assert hvd.allgather_object(launched) == [2, 0]
@@ -91,79 +86,13 @@ def test_a_forked_child_knows_its_rank_and_leaves_the_job_alone(job):
     )
 
 
-def test_exit_with_ops_in_flight(job):
-    ran = job(
-        2,
-        """
-        hvd.init()
-        for number in range(20):
-            hvd.allreduce_async_(np.ones(1 << 20), name=f"{number}.{number % 2 and hvd.rank()}")
-        """,
-    )
-    assert ran.stderr == ""
-
-
-def test_a_killed_rank_is_named_even_in_the_middle_of_an_op(job):
-    ran = job(
-        3,
-        """
-        import threading
-        hvd.init()
-        if hvd.rank() == 1:
-            threading.Timer(0.3, os.kill, [os.getpid(), 9]).start()
-        large = np.ones(1 << 23)
-        with pytest.raises(hvd.HorovodInternalError, match="needs rank 1, which has died"):
-            while True:
-                hvd.allreduce_(large)
-        print("told")
-        """,
-        status=137,
-    )
-    assert ran.stdout.count("told") == 2
-    assert "rank 1 failed first: it was ended by signal 9" in ran.stderr
-
-
-@pytest.mark.parametrize(
-    "absence",
-    [
-        "time.sleep(1.5)",
-        # Stopped after it has announced the op, so that its peer waits inside the transfer.
-        "handle = start(); time.sleep(0.1); stop_for(1.5)",
-    ],
-)
-def test_a_stall_is_reported_and_the_job_goes_on(job, absence):
-    ran = job(
-        2,
-        f"""
-        import subprocess
-        def start():
-            return hvd.allreduce_async(np.full(100_000, hvd.rank() + 1), name="late", op=hvd.Sum)
-        def stop_for(seconds):
-            subprocess.run(f"kill -STOP $PPID; sleep {{seconds}}; kill -CONT $PPID", shell=True)
-        hvd.init()
-        handle = None
-        if hvd.rank() == 1:
-            {absence}
-        else:
-            time.sleep(0.5)
-        assert hvd.synchronize(handle or start())[0] == 3
-        """,
-        HOROVOD_STALL_CHECK_TIME_SECONDS="0.3",
-    )
-    assert ran.stderr.count("waiting for rank 1 in allreduce 'late'") == 1
-
-
-def test_a_stall_can_end_the_job(job):
-    source = "hvd.init(); time.sleep(100 * hvd.rank()); hvd.barrier()"
-    ran = job(2, source, status=1, HOROVOD_STALL_SHUTDOWN_TIME_SECONDS="1")
-    assert "waiting for rank 1 in barrier" in ran.stderr
-
-
+@pytest.mark.engines("shm", "gloo")
 def test_a_rank_that_never_calls_init(job):
     ran = job(2, "os.environ['HOROVOD_RANK'] == '1' or hvd.init()", status=1)
     assert "rank 1 exited without calling init()" in ran.stderr
 
 
+@pytest.mark.engines("shm")
 def test_no_room_in_shared_memory(job):
     """A file size limit makes the reservation fail as a full /dev/shm does, without root."""
     source = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)); hvd.init()"
@@ -174,7 +103,7 @@ def test_no_room_in_shared_memory(job):
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
-        ({"PMI_RANK": "0", "PMI_SIZE": "2"}, "mpirun started 2 ranks"),
+        ({"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}, "mpirun started 2 ranks"),
         ({"HOROVOD_RANK": "0", "HOROVOD_SIZE": "2"}, "hvdrun -np N"),
         ({"HVDBIND_ENGINE": "horovod"}, "Horovod has no binding for NumPy"),
         ({"HVDBIND_ENGINE": "fast"}, "HVDBIND_ENGINE must be one of"),

@@ -175,10 +175,11 @@ class Progress:
                         self._carry_out(verdicts)
             except BaseException as error:
                 # Half-done work cannot be resumed. Leaving fails the peers' ops too, with no hang.
-                cause = error if isinstance(error, HorovodInternalError) else repr(error)
+                ours = isinstance(error, HorovodInternalError)
+                cause = error if ours else repr(error)
                 self._drop_out(f"Rank {self._rank} has dropped out of the job: {cause}")
-                if not isinstance(error, Exception):
-                    raise
+                if not (ours or threading.current_thread() is self._thread):
+                    raise  # such as a signal handler's
             finally:
                 self._advancing = False
             return self._transport.position()

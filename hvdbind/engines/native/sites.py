@@ -7,7 +7,10 @@ import threading
 import traceback
 from collections.abc import Iterable
 
-_LIBRARIES = ("hvdbind", "torch", "tensorflow", "keras", "tf_keras", "mxnet", "contextlib")
+_LIBRARIES = {
+    *("hvdbind", "torch", "tensorflow", "keras", "tf_keras", "mxnet"),
+    *("contextlib", "queue", "threading"),  # in which we wait
+}
 
 
 def site_of(threads: Iterable[int]) -> str:

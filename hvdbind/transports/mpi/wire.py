@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
 import os
-import sys
 import time
 from contextlib import suppress
 from typing import Any
 
 from hvdbind import _native
+from hvdbind.transports.mpi.ending import abort_at_exit
 from hvdbind.transports.network.wire import Part, WireBroken
 
 SPIN_SECONDS = 0.02  # MPI moves data only while it is being called
@@ -26,8 +25,6 @@ class MpiWire:
         self._requests: list[Any] = []
         self._started = 0.0
         comm.Set_errhandler(mpi.ERRORS_RETURN)
-        atexit.unregister(_abort_if_failing)
-        atexit.register(_abort_if_failing)
 
     def start(self, sends: list[Part], receives: list[Part]) -> None:
         comm, view = self._comm, _native.view
@@ -63,20 +60,8 @@ class MpiWire:
         if not self._requests:
             self._comm.Free()
             return
-        _abort_at_exit()
+        abort_at_exit()
         with suppress(WireBroken, self._mpi.Exception):
             for request in filter(None, self._receives):
                 request.Cancel()
             self.finish(DRAIN_SECONDS)
-
-
-def _abort_if_failing() -> None:
-    if hasattr(sys, "last_value"):
-        _abort_at_exit()
-
-
-def _abort_at_exit() -> None:
-    """Finalizing MPI waits for every rank, which would turn one rank's failure into a hang."""
-    from mpi4py.run import set_abort_status
-
-    set_abort_status(1)

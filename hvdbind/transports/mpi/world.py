@@ -18,6 +18,7 @@ from hvdbind.contract import settings
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.launch import Launch
 from hvdbind.hub.interfaces import this_host
+from hvdbind.transports.mpi.ending import end_at_exit
 from hvdbind.transports.mpi.wire import MpiWire
 from hvdbind.transports.party import Party, choose_members
 
@@ -84,11 +85,12 @@ class World:
 
 
 def _start(launch: Launch) -> Any:
+    first_to_import = "mpi4py.MPI" not in sys.modules
     try:
         import mpi4py
 
-        if "mpi4py.MPI" not in sys.modules:  # starting MPI on import would hold up other threads
-            mpi4py.rc(initialize=False, finalize=True)
+        if first_to_import:  # starting MPI on import would hold up other threads
+            mpi4py.rc(initialize=False, finalize=False)
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise HorovodInternalError(
@@ -99,6 +101,7 @@ def _start(launch: Launch) -> Any:
         raise HorovodInternalError("MPI has been finalized, and cannot start again.")
     if not MPI.Is_initialized():
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    end_at_exit(MPI, finalize=first_to_import)
     if launch.size not in (1, None, MPI.COMM_WORLD.size):
         remedy = _REMEDIES.get(launch.launcher, "Start the job with mpirun or `hvdrun --mpi`.")
         raise HorovodInternalError(

@@ -1,0 +1,31 @@
+"""Random ops and random kills. `make stress` sets the variables for a long run."""
+
+import os
+import re
+import sys
+
+import pytest
+
+from harness.programs import launcher
+
+OPS, KILLS = int(os.environ.get("STRESS_OPS", 6000)), int(os.environ.get("STRESS_KILLS", 3))
+STRESS = [sys.executable, "-m", "harness.stress"]
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_random_ops(programs, size):
+    ran = programs.run([*launcher(programs.engine, size), *STRESS, str(size), str(OPS // 2)])
+    assert ran.stdout.count("has checked") == size
+
+
+@pytest.mark.engines("shm", "gloo")
+@pytest.mark.parametrize("seed", range(KILLS))
+def test_random_kills(programs, seed):
+    size = 2 + seed % 3
+    victim = seed // 3 % size
+    arguments = map(str, [seed, sys.maxsize, victim])
+    ran = programs.run([*launcher(programs.engine, size), *STRESS, *arguments], status=137)
+    told = re.findall(r"told after ([\d.]+) s: (.*)", ran.stdout)
+    assert len(told) == size - 1 and "AssertionError" not in ran.stderr, ran.stderr
+    assert all(float(delay) < 1 for delay, _ in told), told
+    assert any(f"rank {victim}, which has died" in message for _, message in told), told

@@ -1,0 +1,67 @@
+"""The trace and the report."""
+
+import json
+import re
+from collections import Counter
+
+import pytest
+
+from harness.programs import START, launcher
+
+
+def events_in(path):
+    return [event for event in json.loads(path.read_text()) if event["name"] != "job"]
+
+
+def test_every_rank_is_in_the_trace_and_the_straggler_is_named(programs):
+    (programs.folder / "a trace").write_text("an older one " * 9999)
+    source = r"""
+hvd.init()
+for _ in range(5):
+    time.sleep(0.1 * (hvd.rank() == 1))
+    hvd.allreduce(np.ones(1 << 18), name='"odd\\ \n')
+    hvd.allreduce_(np.ones(1), name="small")
+"""
+    flags = ["--timeline-filename", "a trace", "--report"]
+    ran = programs.run([*launcher(programs.engine, 3), *flags, *programs.script(START + source)])
+    events = events_in(programs.folder / "a trace")
+    seen = Counter((event["pid"], event["ph"], event["name"]) for event in events)
+    for rank in range(3):
+        for name in ('allreduce "odd\\', "allreduce small"):
+            assert seen[rank, "b", name] == seen[rank, "e", name] == 5
+        assert seen[rank, "B", "transferring"] == seen[rank, "E", "transferring"] == 5
+    rows = re.findall(r"(\d) +([\d.]+) s +\d+% +([\d.]+) s", ran.stderr)
+    assert [rank for rank, _, _ in rows] == ["0", "1", "2"]
+    assert float(rows[1][1]) >= 0.5 and float(rows[0][2]) > 0.3
+    assert ran.stderr.count("The straggler is rank 1") == 1
+
+
+@pytest.mark.engines("shm")
+def test_a_crash_leaves_a_whole_trace_that_shows_the_unfinished_op(job, programs):
+    source = """
+        hvd.init()
+        hvd.allreduce_async(np.ones(1), name=f"only on {hvd.rank()}")
+        time.sleep(0.5)
+        os.kill(os.getpid(), 9)
+        """
+    job(2, source, status=137, HOROVOD_TIMELINE="trace")
+    begun = {e["name"] for e in events_in(programs.folder / "trace") if e["ph"] == "b"}
+    assert begun == {"allreduce only on 0", "allreduce only on 1"}
+
+
+@pytest.mark.engines("shm")
+def test_start_and_stop(job, programs):
+    source = """
+        hvd.init()
+        with pytest.raises(FileNotFoundError, match="nowhere"):
+            hvd.start_timeline("nowhere/trace")
+        hvd.allreduce(np.ones(1), name="before")
+        hvd.start_timeline("trace", mark_cycles=True)
+        hvd.allreduce(np.ones(1), name="during")
+        hvd.stop_timeline()
+        hvd.allreduce(np.ones(1), name="after")
+        """
+    job(2, source, HOROVOD_TIMELINE="DYNAMIC")
+    ended = [e for e in events_in(programs.folder / "trace") if e["ph"] == "e"]
+    assert sorted((e["pid"], e["args"]["op"]) for e in ended) == [(0, "during"), (1, "during")]
+    assert not (programs.folder / "DYNAMIC").exists()

@@ -1,0 +1,121 @@
+"""Elastic training must equal one process that takes the same batches."""
+
+import copy
+import json
+import random
+import sys
+
+import pytest
+import torch
+
+from harness.programs import HVDRUN, ROOT
+from harness.torch_training import batch, make_model, momentum_sgd
+
+pytestmark = pytest.mark.native
+
+SAMPLES, BATCH = 61, 2
+PROGRAM = f"""
+    import json, os, torch, hvdbind.torch as hvd
+    from harness.elastic import die_if_due
+    from harness.torch_training import batch, make_model, momentum_sgd
+
+    hvd.init()
+    model = make_model(seed=int(os.environ["HVDBIND_WORKER"]))
+    optimizer = hvd.DistributedOptimizer(momentum_sgd(model.parameters()), groups=2)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    sampler = hvd.elastic.ElasticSampler(range({SAMPLES}), seed=3, pad=False)
+
+    @hvd.elastic.run
+    def train(state):
+        for index, samples in enumerate(torch.utils.data.BatchSampler(sampler, {BATCH}, False)):
+            sum(model(batch(0, sample)[0]).square().sum() for sample in samples).div(99).backward()
+            die_if_due(state.step)
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+            sampler.record_batch(index, {BATCH})
+            state.step += 1
+            if state.step % 2 == 0:
+                state.commit()
+            with open("log", "a") as log:
+                log.write(json.dumps([state.step, hvd.rank(), hvd.size(), samples]) + "\\n")
+        hvd.join()
+
+    train(hvd.elastic.TorchState(model, optimizer, scheduler=scheduler, sampler=sampler, step=0))
+    if hvd.rank() == 0:
+        torch.save(model.state_dict(), "weights")
+    """
+
+
+def test_deaths_and_a_newcomer_change_neither_samples_nor_weights(programs):
+    flags = ["-np", "3", "--min-np", "3", "--blacklist-cooldown-range", "0", "0"]
+    programs.run([*HVDRUN, *flags, *programs.script(PROGRAM)], DEATHS="0@3")
+    check_against_one_process(programs.folder, sizes={3})
+
+
+def test_going_on_with_fewer(programs):
+    programs.run(
+        [*HVDRUN, "-np", "3", "--min-np", "1", *programs.script(PROGRAM)], DEATHS="1@3 0@7"
+    )
+    check_against_one_process(programs.folder, sizes={1, 2, 3})
+
+
+def check_against_one_process(folder, sizes):
+    steps = {}
+    for step, rank, size, samples in map(json.loads, (folder / "log").read_text().splitlines()):
+        known_size, batches = steps.get(step, (size, {}))  # a step that is done again replaces it
+        steps[step] = size, {**(batches if known_size == size else {}), rank: samples}
+    assert {size for size, _ in steps.values()} == sizes
+    model = make_model(seed=0)
+    optimizer = momentum_sgd(model.parameters())
+    scheduler, seen = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), []
+    for _, (size, batches) in sorted(steps.items()):
+        samples = [sample for own in batches.values() for sample in own]
+        optimizer.zero_grad()
+        sum(model(batch(0, s)[0]).square().sum() for s in samples).div(99 * size).backward()
+        optimizer.step()
+        scheduler.step()
+        seen += samples
+    assert sorted(seen) == list(range(SAMPLES))
+    torch.testing.assert_close(torch.load(folder / "weights"), model.state_dict())
+
+
+def test_the_sampler_pads_as_horovod_does(hvd):
+    order = list(range(13))
+    random.Random(5 + 2).shuffle(order)
+    sampler = hvd.elastic.ElasticSampler(range(13), seed=5)
+    for done in (0, 12, 14):
+        sampler.load_state_dict({"epoch": 2, "processed_num": done})
+        shares = hvd.allgather_object(list(sampler))
+        assert {len(share) for share in shares} == {len(sampler)}
+        dealt = [sample for turn in zip(*shares) for sample in turn]
+        assert dealt[: len(order[done:])] == order[done:]
+        assert len(dealt) - len(order[done:]) < hvd.size()
+
+
+def test_a_commit_survives_two_restores(hvd):
+    model = make_model(seed=hvd.rank())
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step():
+        model(torch.ones(4).double()).sum().backward()
+        optimizer.step()
+
+    step()
+    state = hvd.elastic.TorchState(model, optimizer, epoch=hvd.rank())
+    state.sync()
+    expected = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]])
+    for _ in range(2):
+        step()
+        state.epoch += 1
+        state.restore()
+        torch.testing.assert_close([model.state_dict(), optimizer.state_dict()["state"]], expected)
+        assert state.epoch == 0
+    torch.testing.assert_close(hvd.broadcast_object(expected), expected)
+
+
+@pytest.mark.slow
+def test_the_example(programs):
+    example = [sys.executable, ROOT / "examples" / "torch_elastic.py"]
+    output = programs.run([*HVDRUN, "-np", "3", "--min-np", "2", *example]).stdout
+    assert "2 ranks on" in output and "replicas identical: True" in output
