@@ -107,11 +107,11 @@ static bool log_has(const struct shared *shared, uint64_t position, const char *
            !memcmp(shared->log, text + first, bytes - first);
 }
 
-bool log_take_alike(struct arena *arena, const char *body, size_t bytes, size_t own_bytes,
+bool log_take_alike(struct arena *arena, const char *header, size_t common, size_t own_bytes,
                     char *own_parts) {
     struct seat *seat = seat_of(arena, arena->rank);
     struct reader reader = {arena, seat->cursor, false};
-    const size_t common = bytes - own_bytes;
+    const size_t bytes = common + own_bytes;
     bool seen[MAX_RANKS] = {false};
     for (int i = 0; i < arena->size; i++) {
         struct record record;
@@ -119,7 +119,7 @@ bool log_take_alike(struct arena *arena, const char *body, size_t bytes, size_t 
         get(arena->shared, reader.position, &record, sizeof record);
         const uint64_t start = reader.position + sizeof record;
         if (record.bytes != bytes || !record.last || seen[record.sender] ||
-            !log_has(arena->shared, start, body, common))
+            !log_has(arena->shared, start, header, common))
             return false;
         seen[record.sender] = true;
         get(arena->shared, start + common, own_parts + record.sender * own_bytes, own_bytes);

@@ -22,9 +22,9 @@ void log_take(struct arena *arena, const struct record *record, char *body);
 /* Waits for the log to grow past `position`. A background wait never spins and heeds nudges. */
 void log_await(struct arena *arena, uint64_t position, double timeout, bool background);
 
-/* Takes the next records if, after a short spin, there is one from each rank and they equal `body`
- * but for their last `own_bytes`. Those go to `own_parts`, in rank order. */
-bool log_take_alike(struct arena *arena, const char *body, size_t bytes, size_t own_bytes,
+/* Takes the next records if, after a short spin, there is one from each rank and each is `header`
+ * followed by `own_bytes` more. Those go to `own_parts`, in rank order. */
+bool log_take_alike(struct arena *arena, const char *header, size_t common, size_t own_bytes,
                     char *own_parts);
 
 #endif

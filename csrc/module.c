@@ -1,6 +1,7 @@
 /* hvdbind._native: argument conversion only. hvdbind/_native.pyi documents the interface. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <string.h>
 
 #include "collectives.h"
 #include "log.h"
@@ -189,24 +190,30 @@ static PyObject *Arena_read(PyObject *self, PyObject *Py_UNUSED(args)) {
     return records;
 }
 
-static PyObject *Arena_reduce_alike(PyObject *self, PyObject *args) {
+static PyObject *Arena_post_alike(PyObject *self, PyObject *args) {
     struct arena *arena = arena_of(self);
-    const char *body, *inputs[MAX_RANKS];
+    const char *header, *source, *inputs[MAX_RANKS];
     char *target;
-    Py_ssize_t bytes, own;
+    Py_ssize_t common, whole, own;
     struct reduction how;
-    if (!PyArg_ParseTuple(args, "y#nO&O&", &body, &bytes, &own, to_address, &target, to_reduction,
-                          &how))
+    if (!PyArg_ParseTuple(args, "y#(O&O&n)nO&", &header, &common, to_address, &source, to_address,
+                          &target, &whole, &own, to_reduction, &how))
         return NULL;
-    if (own < 0 || own > bytes) return PyErr_Format(PyExc_ValueError, "the record is too short");
-    char *payloads = PyMem_Malloc((size_t)(own * arena->size));
-    if (!payloads) return PyErr_NoMemory();
-    for (int rank = 0; rank < arena->size; rank++) inputs[rank] = payloads + rank * own;
+    if (own < 0 || own > whole) return PyErr_Format(PyExc_ValueError, "the span is too short");
+    if (common + own > MAX_RECORD_BYTES) Py_RETURN_NONE;
+    /* First for our record, then for everyone's payloads. */
+    char *buffer = PyMem_Malloc((size_t)(common + own * arena->size));
+    if (!buffer) return PyErr_NoMemory();
+    memcpy(buffer, header, (size_t)common);
+    if (own) memcpy(buffer + common, source, (size_t)own);
+    for (int rank = 0; rank < arena->size; rank++) inputs[rank] = buffer + rank * own;
     PyThreadState *thread = PyEval_SaveThread();
-    bool alike = log_take_alike(arena, body, (size_t)bytes, (size_t)own, payloads);
+    bool posted = log_append(arena, buffer, (size_t)(common + own), true) == APPENDED;
+    bool alike = posted && log_take_alike(arena, header, (size_t)common, (size_t)own, buffer);
     if (alike) how.run(&how, target, inputs, arena->size, (size_t)own);
     PyEval_RestoreThread(thread);
-    PyMem_Free(payloads);
+    PyMem_Free(buffer);
+    if (!posted) Py_RETURN_NONE;
     return PyBool_FromLong(alike);
 }
 
@@ -355,7 +362,7 @@ static PyMethodDef arena_methods[] = {
     METHOD(read, METH_NOARGS),           METHOD(position, METH_NOARGS),
     METHOD(wait, METH_VARARGS),          METHOD(doze, METH_VARARGS),
     METHOD(nudge, METH_NOARGS),          METHOD(is_gone, METH_VARARGS),
-    METHOD(leave, METH_NOARGS),          METHOD(reduce_alike, METH_VARARGS),
+    METHOD(leave, METH_NOARGS),          METHOD(post_alike, METH_VARARGS),
     {NULL, NULL, 0, NULL},
 };
 

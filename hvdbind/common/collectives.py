@@ -14,6 +14,8 @@ from hvdbind.contract.engine import Handle, Members, Request
 from hvdbind.contract.framework import Framework, Tensor
 from hvdbind.contract.ops import ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, BROADCAST, Sum
 
+MOST_ROUTINES = 1024
+
 
 class Call(NamedTuple):
     """A collective's arguments as the user gave them, tensors aside."""
@@ -50,9 +52,13 @@ def submit(request: Request, blocking: bool = False) -> Handle:
     try:
         return job.connected().engine.submit(request, blocking)
     except Exception as error:
-        if not request.named:
-            withdraw(request, f"{type(error).__name__}: {error}")
+        _withdraw_unnamed(request, error)
         raise
+
+
+def _withdraw_unnamed(request: Request, error: Exception) -> None:
+    if not request.named:
+        withdraw(request, f"{type(error).__name__}: {error}")
 
 
 def withdraw(request: Request, reason: str) -> None:
@@ -71,7 +77,35 @@ def start(
 def run(
     framework: Framework, call: Call, tensors: Sequence[Tensor], in_place: bool = False
 ) -> list[Tensor]:
-    return submit(prepare(framework, call, tensors, in_place), True).wait()
+    """An allreduce with the arguments of an earlier one has passed the checks already."""
+    current = job.connected()
+    form: tuple[Any, ...] = ()
+    try:
+        if call.kind == ALLREDUCE and type(tensors) is list and len(tensors) == 1:
+            form = framework, in_place, call[1:7], framework.describe(tensors[0], in_place)
+        routine = current.routines.get(form)
+    except (TypeError, ValueError):  # which `prepare` explains, to the peers too
+        form, routine = (), None
+    if routine:
+        name = None if call.name else current.next_name(routine.request.members)
+        try:
+            handle = routine.start(tensors[0], name)
+        except Exception as error:
+            _withdraw_unnamed(routine.request_for(tensors[0], name), error)
+            raise
+        return (handle or submit(routine.request_for(tensors[0], name), True)).wait()
+    request = prepare(framework, call, tensors, in_place)
+    if form and form not in current.routines and _is_repeatable(call):
+        if len(current.routines) >= MOST_ROUTINES:
+            current.routines.clear()
+        current.routines[form] = current.engine.routine(request)
+    return submit(request, True).wait()
+
+
+def _is_repeatable(call: Call) -> bool:
+    """Not if it must warn again, or if an argument could change in place, as a tensor can."""
+    scalars = all(isinstance(value, (int, float)) for value in (call.prescale, call.postscale))
+    return scalars and call.average is None and call.process_set is global_process_set
 
 
 def wait_for_all(starting: Iterable[Handle]) -> None:

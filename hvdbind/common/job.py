@@ -6,9 +6,9 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Callable
+from typing import Any, Callable
 
-from hvdbind.contract.engine import Engine, Handle, Members
+from hvdbind.contract.engine import Engine, Handle, Members, Routine
 from hvdbind.contract.errors import HorovodInternalError
 
 
@@ -18,6 +18,7 @@ class Job:
         self.place = engine.place
         self.process_sets: dict[int, Members] = {}
         self.handles: dict[int, Handle] = {}
+        self.routines: dict[tuple[Any, ...], Routine | None] = {}
         self.name_claims: dict[str, list[object]] = {}
         self.backlogs: set[Callable[[], None]] = set()
         self.inherited = False  # true in a forked child, which must leave the engine alone

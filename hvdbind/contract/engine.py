@@ -60,12 +60,25 @@ class NotifyingHandle(Handle, Protocol):
         """Calls back once, from any thread. The callback must not wait for another op."""
 
 
+class Routine(Protocol):
+    """A quicker way to repeat a blocking allreduce of one tensor."""
+
+    request: Request  # the first of its kind, without its tensor
+
+    def start(self, tensor: Tensor, name: str | None) -> Handle | None:
+        """`name` is for an unnamed op. None means that it has done nothing, so `submit` must."""
+
+    def request_for(self, tensor: Tensor, name: str | None) -> Request: ...
+
+
 class Engine(Protocol):
     name: str
     place: Place
 
     def submit(self, request: Request, blocking: bool) -> Handle:
         """`blocking` promises that the caller waits at once."""
+
+    def routine(self, request: Request) -> Routine | None: ...
 
     def refuse(self, members: Members, kind: str | None, name: str, reason: str) -> None:
         """Tells the other members that this rank cannot submit an op. No `kind` means unnamed."""

@@ -60,11 +60,11 @@ class Transport(Mover, Protocol):
     def read(self) -> list[tuple[int, bytes]]:
         """New messages with their senders, in one order that is the same on all ranks."""
 
-    def reduce_alike(self, message: bytes, nbytes: int, target: int, how: Reduction) -> bool:
-        """A shortcut past `read`, which a transport may always decline by returning False.
+    def post_alike(self, header: bytes, span: Span, nbytes: int, how: Reduction, /) -> bool | None:
+        """A shortcut past `post` and `read`, which a transport may decline by returning None.
 
-        If the next messages are one from each rank and equal `message` but for their last
-        `nbytes`, it consumes them and reduces those bytes into `target`.
+        It sends `header` and the span's first `nbytes`. If the next messages are one from each
+        rank with that header, it consumes them, reduces those bytes and returns True.
         """
 
     def position(self) -> int:

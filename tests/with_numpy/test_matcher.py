@@ -38,7 +38,7 @@ def test_each_op_gets_one_verdict_and_only_once_no_rank_can_add_to_it(seed):
         chance.shuffle(queue)
         queue.append((((1 << size) - 1, JOIN, ""), (JOIN,), (), None))
 
-    matcher, verdicts = Matcher(size), []
+    matcher, verdicts = Matcher(), []
     for rank, event in interleave(queues, chance):
         verdicts += matcher.feed(rank, [event])
 
@@ -50,7 +50,7 @@ def test_each_op_gets_one_verdict_and_only_once_no_rank_can_add_to_it(seed):
 
 
 def test_a_departure_fails_only_the_ops_that_need_the_rank():
-    matcher = Matcher(3)
+    matcher = Matcher()
     assert not matcher.feed(0, [arrival([0, 1, 2], "all"), arrival([0, 1], "pair")])
     (failed,) = matcher.feed(2, [(DEPARTED, 2, "has left")])
     assert failed.error == "allreduce 'all' needs rank 2, which has left."
@@ -63,7 +63,7 @@ def test_a_deadlock_needs_a_circle_of_blocked_ranks():
         event = arrival(ranks, name)
         return matcher.feed(rank, [event]) + matcher.feed(rank, [(WAITING, "a line", event[0])])
 
-    matcher = Matcher(4)
+    matcher = Matcher()
     assert not block(0, [0, 1], "a") and not block(1, [1, 2], "b")  # 2 may yet come
     verdicts = block(2, [0, 2, 3], "c")  # whatever 3 does
     assert [verdict.key[2] for verdict in verdicts] == ["a", "b", "c"]

@@ -42,6 +42,9 @@ class HorovodEngine:
         handle: Handle = self._calls.submit(request, self._sets[request.members.id])
         return handle
 
+    def routine(self, request: Request) -> None:
+        """Horovod has a cache of its own."""
+
     def refuse(self, members: Members, kind: str | None, name: str, reason: str) -> None:
         """Horovod cannot pass this on. The name stays unused, so its stall warning gives it."""
 

@@ -10,14 +10,15 @@ from typing import Any
 
 from hvdbind import transports
 from hvdbind.contract import settings
-from hvdbind.contract.engine import Handle, Members, Request
+from hvdbind.contract.engine import Handle, Members, Request, Routine
 from hvdbind.contract.launch import Launch
-from hvdbind.contract.ops import BARRIER
+from hvdbind.contract.ops import BARRIER, Adasum
 from hvdbind.engines.native.device import DeviceOperation
 from hvdbind.engines.native.messages import CHANGE_SETS, JOIN, UNNAMED, Signature, mask_of
 from hvdbind.engines.native.operation import Meeting, Operation, TensorOperation
 from hvdbind.engines.native.progress import Progress
 from hvdbind.engines.native.report import Stopwatch
+from hvdbind.engines.native.routine import AllreduceRoutine
 from hvdbind.engines.native.timeline import Timeline
 
 _WITH_SCHEDULERS = ("tensorflow", "mxnet")
@@ -48,6 +49,7 @@ class NativeEngine:
         self._progress = Progress(
             connection.transport, self.place.rank, self.place.size, limits, runs_by_itself
         )
+        self._payload_bytes = connection.transport.payload_bytes
         self._job = launch.job if launch.folder else None  # which outlasts an elastic job's resets
         self._nccl = cache(partial(transports.nccl_beside, connection, launch))
         self._everyone = tuple(range(self.place.size))
@@ -64,6 +66,17 @@ class NativeEngine:
             operation = TensorOperation(request, self._progress.drive)
         self._submit(operation, blocking, request.framework.name)
         return operation
+
+    def routine(self, request: Request) -> Routine | None:
+        everyone = request.members.ranks == self._everyone
+        if (
+            self.name == "shm"
+            and everyone
+            and request.specs[0][2] == "cpu"
+            and request.op != Adasum
+        ):
+            return AllreduceRoutine(request, self._payload_bytes, self._progress.attempt)
+        return None
 
     def _submit(self, operation: Operation, blocking: bool, framework: str = "") -> None:
         self._progress.submit(operation, blocking)

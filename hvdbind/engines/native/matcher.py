@@ -40,8 +40,7 @@ class Match:
 
 
 class Matcher:
-    def __init__(self, size: int) -> None:
-        self.join_key: Key = ((1 << size) - 1, JOIN, "")
+    def __init__(self) -> None:
         self.pending: dict[Key, Match] = {}
         self.departures: dict[int, str] = {}
         self.sites: dict[int, str] = {}  # of the ranks that have waited long
@@ -65,13 +64,14 @@ class Matcher:
                 self._arrive(sender, event, verdicts)
         return verdicts
 
-    def is_clear_for(self, key: Key) -> bool:
-        """Whether one equal arrival from each rank, and nothing else, would make the op run."""
-        return key[0] == self.join_key[0] and not self.pending and not self._gone
+    def is_clear(self) -> bool:
+        """Whether one equal arrival from every rank would make that op run, and no other."""
+        return not (self.pending or self._gone)
 
-    def skip(self) -> None:
-        """Stands for being fed those arrivals."""
+    def skip(self) -> int:
+        """Stands for being fed those arrivals. Returns the op's serial."""
         self._serial += 1
+        return self._serial
 
     def missing(self, match: Match) -> int:
         """The ranks that an op is waiting for, as a mask."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, Union
@@ -37,7 +38,23 @@ DEPARTED = "departed"  # a rank, and how it went
 WAITING = "waiting"  # where the sender's program is, and the key that blocks all of it, or None
 TIMES = "times"  # the sender's seconds in each activity
 
+SHUT_DOWN = "has shut down or exited"
+DIED = "has died or dropped out"
+
 Event = Union[Arrival, Note]
+
+
+def pack(value: Any) -> bytes:
+    """Version 2 skips the search for repeats, so a value's bytes are the same wherever it is."""
+    return marshal.dumps(value, 2)
+
+
+def split_at_name(arrival: Arrival) -> tuple[bytes, bytes]:
+    """A message of that arrival alone: what precedes its name, and what follows up to its data."""
+    (members, scope, _), signature, rows, payload = arrival
+    mark = "the name"
+    head, _, tail = pack([((members, scope, mark), signature, rows, payload)]).partition(pack(mark))
+    return head, tail[: len(tail) - len(payload or "")]
 
 
 @lru_cache(maxsize=1024)
@@ -55,3 +72,7 @@ def title(key: Key, signature: Signature | str) -> str:
     _, scope, name = key
     kind = scope or ("op" if isinstance(signature, str) else signature[0])
     return f"{kind} {name!r}" if name else kind
+
+
+def lost_in_transfer(title: str, rank: int) -> str:
+    return f"{title} needs rank {rank}, which {DIED}."

@@ -11,7 +11,7 @@ import numpy as np
 from hvdbind import _native
 from hvdbind.contract.engine import Request
 from hvdbind.contract.errors import HorovodInternalError
-from hvdbind.contract.framework import Shape, Tensor
+from hvdbind.contract.framework import Shape, Spec, Tensor
 from hvdbind.contract.ops import (
     ALLGATHER,
     ALLREDUCE,
@@ -94,16 +94,13 @@ class TensorOperation(Operation):
     __slots__ = ("request", "rows", "sources", "spans", "targets")
 
     def __init__(self, request: Request, drive: Callable[[Operation], None]) -> None:
-        kind, specs = request.kind, request.specs
         self.request = request
         self.targets: list[Tensor] = []
         self.spans: list[Span] = []
         self.rows = request.splits
-        if kind in (ALLGATHER, ALLTOALL):
-            self.rows = self.rows or tuple(shape[0] for _, shape, _ in specs)
-            specs = tuple((dtype, (ANY_ROWS, *shape[1:]), on) for dtype, shape, on in specs)
-        key = mask_of(request.members.ranks), kind if request.named else UNNAMED, request.name
-        signature = kind, request.op, request.prescale, request.postscale, request.root, specs
+        if request.kind == ALLGATHER:
+            self.rows = tuple(shape[0] for _, shape, _ in request.specs)
+        key, signature = describe(request)
         Operation.__init__(self, key, signature, drive)
         self.stage()
 
@@ -111,9 +108,9 @@ class TensorOperation(Operation):
         request = self.request
         self.sources = list(map(request.framework.stage, request.tensors))
         if request.kind in (ALLREDUCE, BROADCAST):
-            for index, (dtype, shape, _) in enumerate(request.specs):
-                addresses = self.place_result(index, shape)
-                self.spans.append((*addresses, prod(shape) * ITEM_BYTES[dtype]))
+            for index, spec in enumerate(request.specs):
+                source, target = self.place_result(index, spec[1])
+                self.spans.append((source, target, size_in_bytes(spec)))
 
     def place_result(self, index: int, shape: Shape) -> tuple[int, int]:
         """Finds memory for the next result. Returns the addresses of source and target."""
@@ -151,6 +148,18 @@ class TensorOperation(Operation):
         if not error:
             self.deliver()
         Operation.finish(self, error)
+
+
+def describe(request: Request) -> tuple[Key, Signature]:
+    kind, specs = request.kind, request.specs
+    if kind in (ALLGATHER, ALLTOALL):
+        specs = tuple((dtype, (ANY_ROWS, *shape[1:]), on) for dtype, shape, on in specs)
+    key = mask_of(request.members.ranks), kind if request.named else UNNAMED, request.name
+    return key, (kind, request.op, request.prescale, request.postscale, request.root, specs)
+
+
+def size_in_bytes(spec: Spec) -> int:
+    return prod(spec[1]) * ITEM_BYTES[spec[0]]
 
 
 def reduction(request: Request, dtype: str) -> Reduction:

@@ -56,9 +56,11 @@ class Vigil:
         site, blocker = self._said = state
         return WAITING, site, blocker and blocker.key
 
-    def look_at_transfer(self, ranks: tuple[int, ...], matches: list[Match], slow: int) -> None:
+    def look_at_transfer(
+        self, ranks: tuple[int, ...], serial: int, titles: list[str], slow: int
+    ) -> None:
         others = tuple(rank for rank in ranks if rank != slow)
-        self._transfers.check(Wait(match, match.title, (slow,), others) for match in matches)
+        self._transfers.check(Wait((serial, title), title, (slow,), others) for title in titles)
 
     def _waits(self, obstacle: int | None) -> Iterator[Wait]:
         if obstacle is not None:

@@ -29,8 +29,8 @@ class Network:
         self.position, self.is_gone = log.position, log.is_gone
         self.wait, self.doze, self.nudge = log.wait, log.doze, log.nudge
 
-    def reduce_alike(self, message: bytes, nbytes: int, target: int, how: Reduction) -> bool:
-        return False
+    def post_alike(self, header: bytes, span: Span, nbytes: int, how: Reduction) -> None:
+        """Beside a trip to the hub, there is nothing to save."""
 
     def allreduce(self, turn: Turn, spans: list[Span], how: Reduction) -> None:
         self._take(turn, self._mover.allreduce, spans, how)

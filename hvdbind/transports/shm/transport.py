@@ -46,8 +46,10 @@ class SharedMemory:
                 messages.append((sender, body))
         return messages
 
-    def reduce_alike(self, message: bytes, nbytes: int, target: int, how: Reduction) -> bool:
-        return not self._fragments and self._arena.reduce_alike(message, nbytes, target, how)
+    def post_alike(self, header: bytes, span: Span, nbytes: int, how: Reduction) -> bool | None:
+        if self._unsent or self._fragments:
+            return None
+        return self._arena.post_alike(header, span, nbytes, how)
 
     def allreduce(self, turn: Turn, spans: list[Span], how: Reduction) -> None:
         _check(self._arena.allreduce(turn, spans, how))
