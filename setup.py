@@ -1,5 +1,7 @@
 """The C extension. Everything else is in pyproject.toml."""
 
+from glob import glob
+
 from setuptools import Extension, setup
 
 FLAGS = [
@@ -10,14 +12,13 @@ FLAGS = [
     "-fvisibility=hidden",
     "-ffp-contract=off",  # a fused multiply-add on some hosts only would give ranks different bits
 ]
-PARTS = ["arena", "collectives", "kernels", "log", "steps"]
 
 setup(
     ext_modules=[
         Extension(
             "hvdbind._native",
-            sources=["csrc/module.c", *(f"csrc/{part}.c" for part in PARTS)],
-            depends=[f"csrc/{part}.h" for part in PARTS],
+            sources=sorted(glob("csrc/*.c")),
+            depends=sorted(glob("csrc/*.h")),
             define_macros=[("Py_LIMITED_API", "0x03090000")],
             py_limited_api=True,
             extra_compile_args=FLAGS,

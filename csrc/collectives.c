@@ -130,7 +130,8 @@ bool broadcast(struct turn *turn, const struct stream *stream, int root_index) {
         if (root) pack(slot, stream, start, SLOT_BYTES);
         if (!step_swap(turn)) return false;
         if (root)
-            EACH_PIECE(stream, start, SLOT_BYTES) copy(piece.target, 0, piece.source, 0, piece.bytes);
+            EACH_PIECE(stream, start, SLOT_BYTES)
+                copy(piece.target, 0, piece.source, 0, piece.bytes);
         else
             unpack(turn->slots[root_index], stream, start, SLOT_BYTES);
         step_release(turn);

@@ -3,59 +3,10 @@
 #include <complex.h>
 #include <string.h>
 
-/* The loader picks the widest clone that the CPU runs. ARM's baseline has vectors already. */
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_ADDRESS__)
-#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define VECTORISED
-#endif
+#include "halves.h"
 
 /* Elements accumulated at a time: few enough to stay in the first-level cache. */
 enum { BLOCK = 256 };
-
-static inline float from_bits(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-static inline uint32_t to_bits(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-/* A mask and not a branch, so that the conversions below vectorise. */
-static inline uint32_t pick(bool condition, uint32_t yes, uint32_t no) {
-    uint32_t mask = -(uint32_t)condition;
-    return (yes & mask) | (no & ~mask);
-}
-
-static inline float widen_float16(uint16_t half) {
-    uint32_t size = half & 0x7fffu;
-    uint32_t normal = (size << 13) + pick(size >= 0x7c00u, 224u << 23, 112u << 23);
-    uint32_t subnormal = to_bits((float)(int32_t)size * 0x1p-24f);
-    return from_bits(pick(size < 0x400u, subnormal, normal) | (half & 0x8000u) << 16);
-}
-
-static inline uint16_t narrow_float16(float value) {
-    uint32_t size = to_bits(value) & 0x7fffffffu;
-    uint32_t normal = (size - (112u << 23) + 0xfffu + (size >> 13 & 1)) >> 13;
-    /* Floats next to 0.5 are 2^-24 apart, as subnormal halves are: the addition rounds for us. */
-    uint32_t subnormal = to_bits(from_bits(size) + 0.5f) - to_bits(0.5f);
-    uint32_t finite = pick(size < to_bits(0x1p-14f), subnormal, normal);
-    uint32_t special = pick(size > 0x7f800000u, 0x7e00u, 0x7c00u);
-    uint32_t sign = to_bits(value) >> 16 & 0x8000u;
-    return (uint16_t)(sign | pick(size < to_bits(0x1p16f), finite, special));
-}
-
-static inline float widen_bfloat16(uint16_t half) { return from_bits((uint32_t)half << 16); }
-
-static inline uint16_t narrow_bfloat16(float value) {
-    uint32_t bits = to_bits(value);
-    uint32_t rounded = (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
-    return (uint16_t)pick((bits & 0x7fffffffu) > 0x7f800000u, 0x7fc0u, rounded);
-}
 
 #define SAME(x) (x)
 
@@ -80,10 +31,15 @@ static inline uint16_t narrow_bfloat16(float value) {
 #define FLOAT_KERNEL(name, T, Wide, WIDEN, NARROW)                                               \
     VECTORISED static void name(const struct reduction *how, char *out, const char *const *in,   \
                                 int inputs, size_t bytes) {                                      \
-        /* Dividing by a power of two is an exact multiplication, and much quicker as one. */    \
-        const bool divide = how->divisor & (how->divisor - 1);                                   \
-        const Wide pre = (Wide)how->prescale, divisor = (Wide)how->divisor;                      \
-        const Wide post = (Wide)(divide ? how->postscale : how->postscale / how->divisor);       \
+        const bool divide = must_divide(how);                                                    \
+        const Wide pre = (Wide)how->prescale, post = (Wide)last_factor(how);                     \
+        const Wide divisor = (Wide)how->divisor;                                                 \
+        if (inputs == 2 && how->op <= SUM && !divide) { /* the usual case, in one pass */        \
+            const T *a = (const T *)in[0], *b = (const T *)in[1];                                \
+            const size_t count = bytes / sizeof(T);                                              \
+            EACH(((T *)out)[i] = NARROW((WIDEN(a[i]) * pre + WIDEN(b[i]) * pre) * post));        \
+            return;                                                                              \
+        }                                                                                        \
         Wide acc[BLOCK];                                                                         \
         EACH_BLOCK(T) {                                                                          \
             const T *x = (const T *)in[0] + at;                                                  \
@@ -103,6 +59,19 @@ FLOAT_KERNEL(reduce_float16, uint16_t, float, widen_float16, narrow_float16)
 FLOAT_KERNEL(reduce_bfloat16, uint16_t, float, widen_bfloat16, narrow_bfloat16)
 FLOAT_KERNEL(reduce_float32, float, float, SAME, SAME)
 FLOAT_KERNEL(reduce_float64, double, double, SAME, SAME)
+
+/* `quick` does what it can, and `general` the rest. */
+#define HALF_SUM(name, quick, general)                                                          \
+    static void name(const struct reduction *how, char *out, const char *const *in, int inputs, \
+                     size_t bytes) {                                                            \
+        const size_t done = quick(how, out, in, inputs, bytes);                                 \
+        const char *rest[inputs];                                                               \
+        for (int k = 0; k < inputs; k++) rest[k] = in[k] + done;                                \
+        general(how, out + done, rest, inputs, bytes - done);                                   \
+    }
+
+HALF_SUM(sum_float16, start_float16_sum, reduce_float16)
+HALF_SUM(sum_bfloat16, start_bfloat16_sum, reduce_bfloat16)
 
 /* Truncates toward zero. Clamped, because an out-of-range conversion is undefined. */
 static __int128 scale_integer(__int128 value, double factor) {
@@ -182,9 +151,11 @@ kernel *find_kernel(const char *dtype, int op) {
         kernel *sum, *product, *extreme;
     } table[] = {
 #define ORDERED(name) {#name, reduce_##name, reduce_##name, reduce_##name}
-        ORDERED(float32), ORDERED(float16), ORDERED(bfloat16), ORDERED(float64),
+        ORDERED(float32), ORDERED(float64),
         ORDERED(int8),    ORDERED(int16),   ORDERED(int32),    ORDERED(int64),
         ORDERED(uint8),   ORDERED(uint16),  ORDERED(uint32),   ORDERED(uint64),
+        {"float16", sum_float16, reduce_float16, reduce_float16},
+        {"bfloat16", sum_bfloat16, reduce_bfloat16, reduce_bfloat16},
         {"bool", reduce_bool, reduce_bool, reduce_bool},
         {"complex64", reduce_float32, multiply_complex64, NULL},
         {"complex128", reduce_float64, multiply_complex128, NULL},

@@ -6,6 +6,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* The loader picks the widest clone that the CPU runs. ARM's baseline has vectors already. */
+#if !defined(__x86_64__) || !defined(__GLIBC__) || defined(__SANITIZE_ADDRESS__)
+#define VECTORISED
+#elif __GNUC__ >= 12 /* the level also has AVX-512's operations on 16 bits */
+#define VECTORISED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
+#else
+#define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+#endif
+
 /* Horovod's numbering. An average is a sum with a divisor. */
 enum reduce_op { AVERAGE = 0, SUM = 1, MIN = 3, MAX = 4, PRODUCT = 5 };
 
@@ -22,6 +31,15 @@ struct reduction {
     int divisor;
     double prescale, postscale;
 };
+
+/* Dividing by a power of two is an exact multiplication, and much quicker as one. */
+static inline bool must_divide(const struct reduction *how) {
+    return how->divisor & (how->divisor - 1);
+}
+
+static inline double last_factor(const struct reduction *how) {
+    return must_divide(how) ? how->postscale : how->postscale / how->divisor;
+}
 
 /* NULL if the op makes no sense for the dtype. */
 kernel *find_kernel(const char *dtype, int op);

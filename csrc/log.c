@@ -101,7 +101,8 @@ void log_await(struct arena *arena, uint64_t position, double timeout, bool back
                 !background);
 }
 
-static bool log_has(const struct shared *shared, uint64_t position, const char *text, size_t bytes) {
+static bool log_has(const struct shared *shared, uint64_t position, const char *text,
+                    size_t bytes) {
     size_t first = before_wrap(position, bytes);
     return !memcmp(shared->log + position % LOG_BYTES, text, first) &&
            !memcmp(shared->log, text + first, bytes - first);

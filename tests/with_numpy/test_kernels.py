@@ -16,27 +16,34 @@ def reduce(arrays, op, dtype=None, divisor=1):
     return result
 
 
-def every_half():
+def every_half(count):
+    """With three more at the end, which fill no vector."""
     bits = np.arange(1 << 16, dtype=np.uint16)
-    return [bits, *(np.random.default_rng(seed).permutation(bits) for seed in range(2))]
+    return [np.resize(np.random.default_rng(n).permutation(bits), 65539) for n in range(count)]
 
 
+each_sum = pytest.mark.parametrize(("count", "divisor"), [(2, 1), (2, 2), (2, 3), (3, 1), (3, 3)])
+
+
+@each_sum
 @np.errstate(all="ignore")
-def test_float16_is_summed_in_float32_and_rounded_once():
-    a, b, c = inputs = [bits.view(np.float16) for bits in every_half()]
-    np.testing.assert_array_equal(reduce(inputs, Sum), (a.astype("f4") + b + c).astype("f2"))
+def test_float16_is_summed_in_float32_and_rounded_once(count, divisor):
+    inputs = [bits.view(np.float16) for bits in every_half(count)]
+    expected = (sum(half.astype("f4") for half in inputs) / divisor).astype("f2")
+    np.testing.assert_array_equal(reduce(inputs, Sum, divisor=divisor), expected)
 
 
+@each_sum
 @np.errstate(all="ignore")
-def test_bfloat16_is_summed_in_float32_and_rounded_to_nearest_even():
+def test_bfloat16_is_summed_in_float32_and_rounded_to_nearest_even(count, divisor):
     def widen(bits):
         return (bits.astype(np.uint32) << 16).view(np.float32)
 
-    a, b, c = map(widen, every_half())
-    exact = (a + b + c).astype(np.float64)
+    inputs = every_half(count)
+    exact = (sum(map(widen, inputs)) / divisor).astype(np.float64)
     spacing = 2.0 ** np.maximum(np.frexp(exact)[1] - 8, -133)
     expected = (np.round(exact / spacing) * spacing).astype(np.float32)
-    np.testing.assert_array_equal(widen(reduce(every_half(), Sum, "bfloat16")), expected)
+    np.testing.assert_array_equal(widen(reduce(inputs, Sum, "bfloat16", divisor)), expected)
 
 
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"])

@@ -1,0 +1,18 @@
+/* Python's objects as C's arguments. */
+#ifndef HVDBIND_ARGUMENTS_H
+#define HVDBIND_ARGUMENTS_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "collectives.h"
+
+/* Converters for the "O&" format. */
+int to_address(PyObject *number, void *address);
+int to_reduction(PyObject *tuple, void *result);
+
+/* These return memory for PyMem_Free, or NULL with an exception set. */
+struct stream *new_stream(PyObject *spans);
+size_t *new_sizes(PyObject *list, int count);
+
+#endif
