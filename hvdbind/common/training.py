@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import hashlib
+import os
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -34,6 +35,13 @@ def abandon_rounds() -> None:
 
 def may_have_peers() -> bool:
     return job.current().place.size > 1 or settings.is_elastic()
+
+
+def overlap_pays(on_cpu: bool) -> bool:
+    """Not if reducing during the backward pass can only take turns with it on the same core."""
+    current = job.current()
+    no_spare_core = current.place.local_size >= len(os.sched_getaffinity(0))
+    return settings.overlap(not (on_cpu and no_spare_core and current.engine.name == "shm"))
 
 
 class GradientRule(NamedTuple):

@@ -89,6 +89,10 @@ def hierarchical(default: bool) -> bool:
     return bool(_amount("HOROVOD_HIERARCHICAL_ALLREDUCE", default))
 
 
+def overlap(default: bool) -> bool:
+    return bool(_amount("HVDBIND_OVERLAP", default))
+
+
 def nccl_allowed() -> bool:
     return bool(_amount("HVDBIND_NCCL", 1))
 

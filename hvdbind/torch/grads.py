@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Union
 
 import torch
@@ -48,6 +49,16 @@ def dense_gradient(parameter: Tensor) -> Tensor:
     if grad is None:
         return torch.zeros_like(parameter)
     return grad.to_dense() if grad.is_sparse else grad
+
+
+def are_apart(parameters: Collection[Tensor]) -> bool:
+    """Whether each has a dense gradient whose memory no other one shares."""
+    storages = {
+        grad.untyped_storage().data_ptr()
+        for parameter in parameters
+        if (grad := parameter.grad) is not None and not grad.is_sparse
+    }
+    return len(storages) == len(parameters)
 
 
 def store(parameter: Tensor, result: Tensor, may_take: bool) -> None:

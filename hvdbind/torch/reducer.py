@@ -3,7 +3,7 @@
 A bucket starts as soon as this rank has all of it. A peer may lack some of those gradients, so
 every round ends with a census, after which all ranks start whatever they have not yet. A bucket's
 op carries the gradients that are dense on some rank. If one rank started early that is all of
-them, so the early op and the late ones match.
+them, so the early op and the late ones match. Where overlap does not pay, all are late.
 """
 
 from __future__ import annotations
@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hvdbind.common.collectives import start
-from hvdbind.common.training import GradientRule, NamePrefix, gatherings
+from hvdbind.common.collectives import start, wait_for_all
+from hvdbind.common.compression import NoneCompressor
+from hvdbind.common.training import GradientRule, NamePrefix, gatherings, overlap_pays
 from hvdbind.contract.engine import Handle
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.torch import grads, placeholders, sparse
@@ -39,6 +40,8 @@ class GradientReducer:
         self.passes = passes
         self.sparse_dims: dict[Tensor, int] = {}  # of the parameters known to get sparse gradients
         self._rule = rule
+        self._uncompressed = rule.compression is NoneCompressor
+        self._overlaps = not self._uncompressed or overlap_pays(all(p.is_cpu for p in names))
         self._buckets: list[Sequence[Tensor]] = []
         self._bucket_of: dict[Tensor, int] = {}
         self._hooks: dict[Tensor, Any] = {}
@@ -93,7 +96,7 @@ class GradientReducer:
             return
         grad = self._gradient(parameter)
         self._seals[parameter] = grads.seal(grad)
-        if grad is not None and not grad.is_sparse:
+        if self._overlaps and grad is not None and not grad.is_sparse:
             index = self._bucket_of[parameter]
             self._ready[index] = self._ready.get(index, 0) + 1
             if self._ready[index] == len(self._buckets[index]):
@@ -112,6 +115,12 @@ class GradientReducer:
         self._spent.pop(index, None)
         handle = start(TORCH, self._rule.call(self.name(index)), [tensor for tensor, _ in pairs])
         self._launches[index] = _Launch(parameters, [context for _, context in pairs], handle)
+
+    def _start_in_place(self, index: int, parameters: Sequence[Tensor]) -> Handle:
+        own = [parameter.grad for parameter in parameters]
+        for grad in own:
+            placeholders.unmark(grad)  # type: ignore[arg-type]
+        return start(TORCH, self._rule.call(self.name(index)), own, in_place=True)
 
     @torch.no_grad()
     def finish_round(self, discarding: bool) -> None:
@@ -142,8 +151,15 @@ class GradientReducer:
 
     def _reduce(self, census: Census) -> None:
         dense = {parameter for parameter, ranks in zip(self._bucket_of, census.dense) if ranks}
-        for index, bucket in enumerate(self._buckets):
-            if index not in self._launches and (used := [p for p in bucket if p in dense]):
+        late = {
+            index: used
+            for index, bucket in enumerate(self._buckets)
+            if index not in self._launches and (used := [p for p in bucket if p in dense])
+        }
+        if late and self._uncompressed and grads.are_apart(dense):
+            wait_for_all(self._start_in_place(index, used) for index, used in late.items())
+        else:
+            for index, used in late.items():
                 self._launch(index, used)
         gathering = {}
         for number, (parameter, dims) in enumerate(zip(self._bucket_of, census.sparse_dims)):

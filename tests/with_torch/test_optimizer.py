@@ -76,6 +76,14 @@ def test_a_gradient_and_views_of_it_show_the_reduced_values(hvd):
     torch.testing.assert_close(*held)
 
 
+def test_gradients_that_share_memory_are_summed_once(hvd):
+    first, second = (nn.Parameter(torch.zeros(100_000)) for _ in range(2))
+    optimizer = hvd.DistributedOptimizer(plain_sgd([first, second]), op=hvd.Sum, groups=2)
+    first.grad = second.grad = torch.ones(100_000)
+    optimizer.synchronize()
+    assert first.grad.unique().tolist() == second.grad.unique().tolist() == [hvd.size()]
+
+
 def test_sum_and_compression(hvd):
     ours, reference = twins(hvd, plain_sgd, op=hvd.Sum, compression=hvd.Compression.fp16)
     reference[1].param_groups[0]["lr"] *= hvd.size()
