@@ -2,6 +2,9 @@
 #include "arguments.h"
 #include "log.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 extern PyType_Spec arena_spec;
 
 static PyObject *native_arena_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -69,6 +72,15 @@ static PyObject *native_view(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyMemoryView_FromMemory(data, bytes, WRITABLE);
 }
 
+static PyObject *native_prefer_huge_pages(PyObject *Py_UNUSED(module), PyObject *args) {
+    char *data;
+    Py_ssize_t bytes;
+    if (!PyArg_ParseTuple(args, "O&n", to_address, &data, &bytes)) return NULL;
+    const size_t into_page = (uintptr_t)data % (size_t)getpagesize();
+    madvise(data - into_page, (size_t)bytes + into_page, MADV_HUGEPAGE); /* only advice */
+    Py_RETURN_NONE;
+}
+
 static PyObject *native_fingerprint(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *data;
     Py_ssize_t bytes;
@@ -80,7 +92,8 @@ static PyObject *native_fingerprint(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyMethodDef functions[] = {
     FUNCTION(arena_bytes), FUNCTION(snapshot), FUNCTION(reduce), FUNCTION(fingerprint),
-    FUNCTION(fold),        FUNCTION(view),     {NULL, NULL, 0, NULL},
+    FUNCTION(fold),        FUNCTION(view),     FUNCTION(prefer_huge_pages),
+    {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {

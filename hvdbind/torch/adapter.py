@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hvdbind import _native
 from hvdbind.contract.framework import Shape, Spec
+
+HUGE_BYTES = 8 << 20  # in new memory, a page fault for every 4 KiB costs more than the collective
 
 
 @cache
@@ -43,7 +46,10 @@ class Torch:
         return self.allocate(tensor, tensor.shape).copy_(tensor.detach())
 
     def allocate(self, like: Tensor, shape: Shape) -> Tensor:
-        return torch.empty(shape, dtype=like.dtype, device="cpu")
+        tensor = torch.empty(shape, dtype=like.dtype, device="cpu")
+        if tensor.nbytes >= HUGE_BYTES:
+            _native.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor
 
     def address(self, staged: Tensor) -> int:
         return staged.data_ptr()

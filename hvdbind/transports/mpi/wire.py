@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from contextlib import suppress
+from itertools import repeat
 from typing import Any
 
 from hvdbind import _native
@@ -12,6 +13,7 @@ from hvdbind.transports.mpi.ending import abort_at_exit
 from hvdbind.transports.network.wire import Part, WireBroken
 
 SPIN_SECONDS = 0.02  # MPI moves data only while it is being called
+TESTS_IN_A_ROW = 32  # each of which may move only a few KiB
 NAP_SECONDS = 0.0002
 DRAIN_SECONDS = 0.5
 
@@ -42,7 +44,7 @@ class MpiWire:
     def finish(self, timeout: float) -> bool:
         give_up = time.monotonic() + timeout
         try:
-            while not self._mpi.Request.Testall(self._requests):
+            while not any(map(self._mpi.Request.Testall, repeat(self._requests, TESTS_IN_A_ROW))):
                 if (now := time.monotonic()) > give_up:
                     return False
                 if now - self._started > SPIN_SECONDS:
