@@ -12,8 +12,10 @@ from typing import Callable
 
 ALONE = "no communication"
 TURNS = 4
+MIB = 1 << 20
 
-Work = Callable[[], object]
+Work = Callable[..., object]
+Figures = dict[str, dict[str, float]]  # by row and column. Seconds, unless a row ends in "bytes"
 
 
 def start_hvd(peer: str, framework: str) -> ModuleType:
@@ -47,6 +49,6 @@ def median_seconds(work_by_peer: dict[str, Work], repeats: int) -> dict[str, flo
     return {peer: statistics.median(measured[repeats:]) for peer, measured in times.items()}
 
 
-def report(rank: int, seconds: dict[str, dict[str, float]]) -> None:
+def report(rank: int, figures: Figures) -> None:
     if rank == 0:
-        Path("seconds.json").write_text(json.dumps(seconds))
+        Path("figures.json").write_text(json.dumps(figures))

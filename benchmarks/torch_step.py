@@ -6,7 +6,7 @@ import sys
 from types import ModuleType
 
 import torch
-from gloo import start_gloo
+from peers import start_gloo
 from timing import ALONE, Work, compare_steps, start_hvd
 from torch import nn
 
@@ -16,7 +16,7 @@ def build(peer: str, hvd: ModuleType) -> tuple[Work, Work]:
     layers = [nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True) for _ in range(6)]
     model = nn.Sequential(*layers)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    if peer == "ddp":
+    if peer == "DDP":
         start_gloo()
         model = nn.parallel.DistributedDataParallel(model)
     elif peer != ALONE:

@@ -1,0 +1,107 @@
+"""One rank of a benchmark of collectives: collectives.py SUITE PEER..."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from math import prod
+
+import torch
+from peers import Peer, start_peers
+from timing import MIB, Figures, Work, median_seconds, report
+from torch import Tensor
+
+SIZES = {"4 B": (4, 250), "64 KiB": (64 << 10, 100), "1 MiB": (MIB, 50), "64 MiB": (64 * MIB, 4)}
+
+Peers = dict[str, Peer]
+
+
+def pattern(length: int, rank: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return ((torch.arange(length, dtype=torch.int32) % 13 + 1) * (rank + 1)).to(dtype)
+
+
+def checked_sum(peer: Peer, lengths: list[int], dtype: torch.dtype = torch.float32) -> Work:
+    tensors = [pattern(length, peer.rank, dtype) for length in lengths]
+    work = peer.allreduce(*tensors) if len(tensors) == 1 else peer.allreduce_all(tensors)
+    work()
+    for tensor in tensors:
+        expected = pattern(len(tensor), 0, dtype) * sum(range(peer.size + 1))
+        assert torch.equal(tensor, expected), f"{peer} is wrong"
+        tensor.zero_()  # so that repeated sums do not overflow
+    return work
+
+
+def time_sums(peers: Peers, lengths: list[int], repeats: int) -> dict[str, float]:
+    return median_seconds({name: checked_sum(p, lengths) for name, p in peers.items()}, repeats)
+
+
+def allreduce(peers: Peers, fewer: int = 1) -> Figures:
+    return {
+        f"allreduce, {case}": time_sums(peers, [nbytes // 4], max(repeats // fewer, 2))
+        for case, (nbytes, repeats) in SIZES.items()
+    }
+
+
+def resnet50_shapes() -> list[tuple[int, ...]]:
+    """Each convolution is followed by a batch norm's two vectors."""
+    convolutions, inputs = [(64, 3, 7, 7)], 64
+    for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
+        convolutions.append((4 * width, inputs))
+        for _ in range(blocks):
+            convolutions += [(width, inputs), (width, width, 3, 3), (4 * width, width)]
+            inputs = 4 * width
+    shapes = [shape for each in convolutions for shape in (each, each[:1], each[:1])]
+    return [*shapes, (1000, inputs), (1000,)]
+
+
+def movement(peers: Peers, length: int = 16 * MIB // 4) -> Figures:
+    some = next(iter(peers.values()))
+    inputs = [pattern(length, rank) for rank in range(some.size)]
+    shares = [tensor.chunk(some.size)[some.rank] for tensor in inputs]
+    results = {
+        "allgather": torch.cat(inputs),
+        "broadcast": inputs[0],
+        "reducescatter": sum(shares),
+        "alltoall": torch.cat(shares),
+    }
+    figures = {}
+    for kind, expected in results.items():
+        work = {name: getattr(p, kind)(inputs[p.rank].clone()) for name, p in peers.items()}
+        for name, call in work.items():
+            assert torch.equal(call(), expected), f"{name} is wrong"
+        figures[f"{kind}, 16 MiB"] = median_seconds(work, 8)
+    return figures
+
+
+def everything(peers: Peers) -> Figures:
+    lengths = list(map(prod, resnet50_shapes()))
+    resnet = {f"ResNet-50's {len(lengths)} gradients": time_sums(peers, lengths, 3)}
+    return allreduce(peers) | resnet | movement(peers)
+
+
+def dtypes(peers: Peers) -> Figures:
+    """Equal bytes of each, and beside them an addition that involves no other rank."""
+    (peer,), figures = peers.values(), {}
+    for case in ("1 MiB", "64 MiB"):
+        nbytes, repeats = SIZES[case]
+        kinds = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16")}
+        work = {name: checked_sum(peer, [nbytes // d.itemsize], d) for name, d in kinds.items()}
+        work["local a += b"] = partial(Tensor.add_, *torch.zeros(2, nbytes // 4))
+        figures[case] = median_seconds(work, repeats)
+    return figures
+
+
+def large(peers: Peers) -> Figures:
+    return {"64 MiB": time_sums(peers, [64 * MIB // 4], 4)}
+
+
+SUITES = {
+    "everything": everything,
+    "crowded": partial(allreduce, fewer=10),
+    "dtypes": dtypes,
+    "large": large,
+}
+
+if __name__ == "__main__":
+    started = start_peers(sys.argv[2:])
+    report(started[sys.argv[2]].rank, SUITES[sys.argv[1]](started))
