@@ -35,4 +35,8 @@ jobs:
         with:
           init-shell: none
       - run: pip install tox
-      - run: tox run -e ${{ matrix.environment }}
+      - if: matrix.environment != 'transports'
+        run: tox run -e ${{ matrix.environment }}
+      # Network namespaces need root.
+      - if: matrix.environment == 'transports'
+        run: sudo .ci/install-packages && sudo env "PATH=$PATH" NO_SKIPS=1 tox run -e transports
