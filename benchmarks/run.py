@@ -50,10 +50,8 @@ def run_job(table: Table, job: Job) -> Figures:
             "PATH": f"{CURRENT}{os.pathsep}{os.environ['PATH']}",
         }
         script, *arguments = table.program
-        command = map(str, [*launcher, ROOT / "benchmarks" / script, *arguments, *job.peers])
-        ran = subprocess.run(
-            [*command], cwd=folder, env=environment, capture_output=True, text=True
-        )
+        command = [*map(str, launcher), ROOT / "benchmarks" / script, *arguments, *job.peers]
+        ran = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         if ran.returncode:
             raise SystemExit(f"{script} failed for {job.peers}:\n{ran.stdout}{ran.stderr}")
         return json.loads((folder / "figures.json").read_text())
