@@ -7,6 +7,7 @@ once for each, outside any job.
 """
 
 import importlib.util
+import signal
 from textwrap import dedent
 
 import pytest
@@ -25,6 +26,11 @@ def pytest_addoption(parser):
     parser.addoption("--engine", default="shm", choices=list(SIZES))
     parser.addoption("--framework", help="comma-separated; by default, all that are installed")
     parser.addoption("--ranks", help="comma-separated sizes of shared jobs; 2+1 spans two hosts")
+
+
+def pytest_configure():
+    """A shell ignores Ctrl-C for a background command, which the programs here would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def frameworks(config):
