@@ -1,6 +1,8 @@
 PYTHON ?= python3
 TOX := .envs/tools/bin/tox
-NEEDS_MICROMAMBA := (torch|tensorflow)-horovod|oldest|newest
+ifeq ($(shell command -v micromamba),)
+SKIP := --skip-env '(torch|tensorflow)-horovod|oldest|newest'
+endif
 
 .PHONY: demo test quick stress bench
 
@@ -11,15 +13,14 @@ bench: $(TOX)
 	$(TOX) run -e mxnet-horovod -- --version
 	$(TOX) run -e bench -- $(ARGS)
 
-# Installing keeps one core busy, so it is done in parallel. The tests use all cores, and time limits.
 test: $(TOX)
-	$(TOX) run-parallel --notest --parallel-no-spinner
-ifneq ($(shell command -v micromamba),)
-	$(TOX) run --skip-pkg-install
-else ifdef NO_SKIPS
+ifneq ($(and $(SKIP),$(NO_SKIPS)),)
 	$(error micromamba is not installed, and NO_SKIPS forbids skipping the tests that need it)
-else
-	$(TOX) run --skip-pkg-install --skip-env '$(NEEDS_MICROMAMBA)'
+endif
+	$(TOX) run-parallel $(SKIP) --parallel-no-spinner --notest
+	$(TOX) run $(SKIP) --skip-pkg-install -m alone
+	$(TOX) run-parallel $(SKIP) --parallel-no-spinner --skip-pkg-install -m together
+ifdef SKIP
 	@echo "SKIPPED: torch and TensorFlow on real Horovod, and other Pythons. Install micromamba to run them."
 endif
 

@@ -171,8 +171,9 @@ class GradientReducer:
             else:
                 placeholders.provide(parameter, self.sparse_dims.get(parameter, 0))
         compression = self._rule.compression
-        for index, (parameters, contexts, handle) in self._launches.items():
-            self._spent[index] = handle.wait()
+        # All before any is stored, as gradients may share memory with one that is still being read.
+        self._spent.update({index: op.handle.wait() for index, op in self._launches.items()})
+        for index, (parameters, contexts, _) in self._launches.items():
             for parameter, context, result in zip(parameters, contexts, self._spent[index]):
                 restored = compression.decompress(result, context)
                 grads.store(parameter, restored, may_take=restored is result)

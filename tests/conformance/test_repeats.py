@@ -17,6 +17,7 @@ def add_up(hvd, fw, length, name, turn, dtype="float32"):
     fw.check(result, values * total(hvd))
 
 
+@pytest.mark.not_on_horovod("mxnet")  # which frees a name only after its result can be read
 @pytest.mark.parametrize("name", [None, "again"])
 def test_each_repeat_has_its_own_result(hvd, fw, name):
     for turn in range(4):
