@@ -102,14 +102,17 @@ static __int128 scale_integer(__int128 value, double factor) {
             EACH(((T *)out)[at + i] = (T)((POST) / how->divisor));                            \
     }
 
+/* The scaled loop does not vectorise, and each clone of it would only slow the build. */
 #define INTEGER_KERNEL(name, T, Wide)                                                          \
+    __attribute__((noinline)) static void name##_scaled(                                       \
+        const struct reduction *how, char *out, const char *const *in, int inputs,             \
+        size_t bytes) {                                                                        \
+        INTEGER_LOOP(T, __int128, SCALED(x[i], how->prescale), SCALED(acc[i], how->postscale)) \
+    }                                                                                          \
     VECTORISED static void name(const struct reduction *how, char *out, const char *const *in, \
                                 int inputs, size_t bytes) {                                    \
-        if (how->prescale == 1 && how->postscale == 1)                                         \
-            INTEGER_LOOP(T, Wide, x[i], acc[i])                                                \
-        else                                                                                   \
-            INTEGER_LOOP(T, __int128, SCALED(x[i], how->prescale),                             \
-                         SCALED(acc[i], how->postscale))                                       \
+        if (how->prescale == 1 && how->postscale == 1) INTEGER_LOOP(T, Wide, x[i], acc[i])     \
+        else name##_scaled(how, out, in, inputs, bytes);                                       \
     }
 
 INTEGER_KERNEL(reduce_int8, int8_t, int32_t)

@@ -32,8 +32,8 @@ def serve(framework, engine, layout):
     assert (hvd.engine_name(), hvd.size()) == (engine_name(engine), sum(slots))
     fixtures = {"hvd": hvd, "fw": KITS.get(framework, object)(), "slots": slots}
     rank = hvd.rank()
-    # Whatever the cores: every rank overlaps in a job of 2, some do in 3, and none in 4.
-    os.environ["HVDBIND_OVERLAP"] = str(int(rank < 2 and hvd.size() < 4))
+    if engine == "shm":  # whatever the cores, no rank overlaps in a job of 2, and some in one of 3
+        os.environ["HVDBIND_OVERLAP"] = str(int(rank < 2 < hvd.size()))
     with Client("door") as tests:
         while True:
             try:
