@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import tracemalloc
 from typing import Callable
 
@@ -26,8 +27,15 @@ def broadcasting(count: int) -> Work:
 
 
 def wrapping(count: int) -> Work:
-    named = parameters(count)
-    return lambda: hvd.DistributedOptimizer(torch.optim.SGD(named.values()), named.items())
+    """With new names each time, as an optimizer that equals an earlier one costs a collection."""
+    weights, models = list(parameters(count).values()), itertools.count()
+
+    def work() -> None:
+        model = next(models)
+        named = [(f"{model}.{n}", weight) for n, weight in enumerate(weights)]
+        hvd.DistributedOptimizer(torch.optim.SGD(weights), named)
+
+    return work
 
 
 def extra_bytes(work: Work) -> int:
@@ -56,6 +64,9 @@ def main() -> None:
     for case, make in CASES.items():
         work = {"as named": make(1), "ten times as much": make(10)}
         figures[case] = median_seconds(work, 2)
+        gc.disable()
+        figures[f"{case}, collector off"] = median_seconds(work, 2)
+        gc.enable()
         figures[f"{case}, bytes"] = {name: extra_bytes(call) for name, call in work.items()}
     report(peer.rank, figures)
 
