@@ -114,7 +114,9 @@ def test_the_cause_is_named_last_even_if_its_victims_exit_sooner(programs):
         status=1,
     )
     assert "rank 2 failed first" in ran.stderr
-    assert any(line.endswith("KeyError: 'the cause'") for line in ran.stderr.splitlines()[-2:])
+    # The launcher repeats the cause only if a victim has spoken since.
+    verdict = "hvdrun: rank 2 failed first: it exited with status 1.\n"
+    assert ran.stderr.removesuffix(verdict).endswith("KeyError: 'the cause'\n")
 
 
 def test_check_build_gives_a_reason_and_a_fix_for_each_gap(programs):

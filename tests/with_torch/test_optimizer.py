@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from harness.inputs import adasum, process_sets
+from harness.inputs import adasum, process_sets, total
 from harness.torch_training import (
     assert_same_weights,
     loss_on,
@@ -79,9 +79,9 @@ def test_a_gradient_and_views_of_it_show_the_reduced_values(hvd):
 def test_gradients_that_share_memory_are_summed_once(hvd):
     first, second = (nn.Parameter(torch.zeros(100_000)) for _ in range(2))
     optimizer = hvd.DistributedOptimizer(plain_sgd([first, second]), op=hvd.Sum, groups=2)
-    first.grad = second.grad = torch.ones(100_000)
+    first.grad = second.grad = torch.full([100_000], hvd.rank() + 1.0)
     optimizer.synchronize()
-    assert first.grad.unique().tolist() == second.grad.unique().tolist() == [hvd.size()]
+    assert first.grad.unique().tolist() == second.grad.unique().tolist() == [total(hvd)]
 
 
 def test_sum_and_compression(hvd):
