@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from hvdbind.bootstrap import settings as job_settings
-from hvdbind.bootstrap.interfaces import interfaces
+from hvdbind.runner.hosts import own_addresses
 
 
 def on_node(address: str) -> dict[str, float]:
@@ -18,8 +18,7 @@ def on_node(address: str) -> dict[str, float]:
 
 def own_interface(_: object = None) -> str:
     """The name of the one that Ray uses on this node, or nothing if that is not known."""
-    names = {address: name for name, address in interfaces().items()}
-    return names.get(ray.util.get_node_ip_address(), "")
+    return own_addresses().get(ray.util.get_node_ip_address(), "")
 
 
 def detect_nics(

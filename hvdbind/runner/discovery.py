@@ -15,7 +15,7 @@ from typing import Callable, NamedTuple
 
 import psutil
 
-from hvdbind.runner.hosts import MOST_LIST_BYTES, decode_hosts, slots_of
+from hvdbind.runner.hosts import MOST_LIST_BYTES, decode_hosts, own_name, slots_of
 
 DISCOVERY_SECONDS = 1.0
 POLL_SECONDS = 0.02
@@ -35,6 +35,7 @@ exit $status
 
 class Finding(NamedTuple):
     slots: Counter[str] | None = None  # of the last run that worked
+    own_name: str = ""  # this host's, in that run's list
     problem: str = ""  # of the last run
 
 
@@ -57,20 +58,21 @@ class Discovery:
     def _repeat(self) -> None:
         while not self._closed.is_set():
             try:
-                self.latest = Finding(self._find())
+                self.latest = self._find()
             except Exception as error:
                 source = (
                     "The discovery of hosts"
                     if callable(self._source)
                     else "--host-discovery-script"
                 )
-                self.latest = Finding(self.latest.slots, f"{source} failed: {error}")
+                self.latest = self.latest._replace(problem=f"{source} failed: {error}")
             self._closed.wait(DISCOVERY_SECONDS)
 
-    def _find(self) -> Counter[str]:
+    def _find(self) -> Finding:
         if callable(self._source):
-            return +Counter(self._source())
-        return slots_of(decode_hosts(self._run(self._source), self._slots_per_host))
+            return Finding(+Counter(self._source()))
+        hosts = decode_hosts(self._run(self._source), self._slots_per_host)
+        return Finding(slots_of(hosts), own_name(hosts, is_whole_job=False))
 
     def _run(self, script: str) -> bytes:
         with subprocess.Popen(

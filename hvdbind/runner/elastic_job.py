@@ -13,7 +13,6 @@ from collections import Counter
 from contextlib import closing
 
 from hvdbind.bootstrap import launch, settings
-from hvdbind.bootstrap.placement import rank_variables
 from hvdbind.bootstrap.worker_events import HOLDS_STATE, SEEKS_PLACE, Membership
 from hvdbind.runner.backend import Agent
 from hvdbind.runner.plan import Plan
@@ -42,6 +41,7 @@ class ElasticJob:
             while not self._is_over():
                 if not self._group.is_ending:
                     self._slots.refresh()
+                    self._group.own_name = self._slots.own_name or self._group.own_name
                     self._reap()
                     self._spawn()
                 self._advance()
@@ -110,7 +110,7 @@ class ElasticJob:
         vacancies = list(itertools.islice((usable - busy).elements(), max(0, int(room))))
         if self._are_connected(vacancies) and vacancies:
             hosts = [*busy.elements(), *vacancies]
-            for host, guess in zip(vacancies, rank_variables(hosts)[-len(vacancies) :]):
+            for host, guess in zip(vacancies, self._group.rank_variables(hosts)[-len(vacancies) :]):
                 variables = {
                     **guess,
                     launch.WORKER: str(len(self._workers)),

@@ -35,6 +35,12 @@ print(MPI.get_vendor()[0])
 
 
 def command_for(plan: Plan) -> Command:
+    for host in plan.hosts:
+        if host.is_ipv6:
+            raise ValueError(
+                f"The launcher of the {plan.handover} engine cannot read the IPv6 address "
+                f"{host.name}. Give the host by its name, or use --gloo."
+            )
     return _mpiexec(plan) if plan.handover == "mpi" else _horovodrun(plan)
 
 

@@ -1,8 +1,9 @@
-"""Lists of hosts, as in `a:2,b:2` or a host file."""
+"""Lists of hosts, as in `a:2,[fd00::2]:2` or a host file."""
 
 from __future__ import annotations
 
 import codecs
+import ipaddress
 import itertools
 import re
 import socket
@@ -11,7 +12,7 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from hvdbind.bootstrap.interfaces import interfaces
+import psutil
 
 HERE = "localhost"
 
@@ -23,8 +24,13 @@ MOST_LIST_BYTES = 4 << 20
 
 # A name cannot start with a hyphen, which ssh would take for an option.
 _ENTRY = re.compile(
-    r"(\w[\w.@-]*)(?:(?:\s*:\s*|\s+slots\s*=\s*)(\d+))?(?:\s+max[-_]slots\s*=\s*\d+)?",
-    re.IGNORECASE,
+    r"""
+    (?P<user> \w[\w.@-]*@ )?
+    (?: (?P<name> \w[\w.-]* ) | \[ (?P<bracketed> [\w:.%-]+ ) \] | (?P<bare> [\w:.%-]+ ) )
+    (?: (?: \s*:\s* | \s+slots\s*=\s* ) (?P<slots> \d+ ) )?
+    (?: \s+max[-_]slots\s*=\s*\d+ )?
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
 
 
@@ -37,8 +43,15 @@ class Host(NamedTuple):
         """One name for all the names of this machine."""
         return HERE if _is_here(self.name) else self.name
 
+    @property
+    def is_ipv6(self) -> bool:
+        return ":" in self.name
+
     def __str__(self) -> str:
-        return f"{self.name}:{self.slots}"
+        user, at, address = self.name.rpartition("@")
+        return (
+            f"{user}{at}[{address}]:{self.slots}" if self.is_ipv6 else f"{self.name}:{self.slots}"
+        )
 
 
 def read_hosts(path: str) -> list[Host]:
@@ -65,11 +78,20 @@ def parse_hosts(text: str, default_slots: int = 1) -> list[Host]:
     for line, repeats in entries.items():
         if not (entry := line.strip()):
             continue
-        if len(entry) > MOST_ENTRY_LENGTH or not (found := _ENTRY.fullmatch(entry)):
-            shown = entry[:80]
-            raise ValueError(f"Cannot read the host {shown!r}. Write `host:4` or `host slots=4`.")
-        slots[found[1]] += int(found[2] or default_slots) * repeats
+        host = _parse_entry(entry, default_slots)
+        slots[host.name] += host.slots * repeats
     return _within_limits([Host(*entry) for entry in slots.items()])
+
+
+def _parse_entry(entry: str, default_slots: int) -> Host:
+    if len(entry) <= MOST_ENTRY_LENGTH and (found := _ENTRY.fullmatch(entry)):
+        with suppress(ValueError):
+            name = found["name"] or ipaddress.IPv6Address(found["bracketed"] or found["bare"])
+            return Host(f"{found['user'] or ''}{name}", int(found["slots"] or default_slots))
+    raise ValueError(
+        f"Cannot read the host {entry[:80]!r}. Write `host:4` or `host slots=4`, and an IPv6 "
+        "address as in `[fd00::1]:4`."
+    )
 
 
 def _within_limits(hosts: list[Host]) -> list[Host]:
@@ -107,11 +129,38 @@ def assign(hosts: list[Host], size: int) -> list[str]:
     return list(itertools.islice(slots_of(hosts).elements(), size))
 
 
+def own_name(hosts: list[Host], is_whole_job: bool) -> str:
+    """The name by which the ranks of other hosts know this one."""
+    names = [host.name for host in hosts if host.place == HERE]
+    if is_whole_job and names and len(names) == len(hosts):
+        return names[0]
+    return next((name for name in names if not _is_loopback(name)), socket.gethostname())
+
+
+def own_addresses() -> dict[str, str]:
+    """Each address of this host, with the name of its interface."""
+    return {
+        address.address: interface
+        for interface, addresses in psutil.net_if_addrs().items()
+        for address in addresses
+        if address.family in (socket.AF_INET, socket.AF_INET6)
+    }
+
+
+def _is_loopback(name: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(name).is_loopback
+    return name.lower().partition(".")[0] in (HERE, "ip6-localhost")
+
+
 @cache
 def _is_here(name: str) -> bool:
     if name.lower() in (HERE, socket.gethostname().lower()):
         return True
     with suppress(OSError, UnicodeError):  # ssh may know a name that the resolver does not
-        address = socket.gethostbyname(name)
-        return address.startswith("127.") or address in interfaces().values()
+        found = {
+            socket.getnameinfo(endpoint, socket.NI_NUMERICHOST)[0]  # type: ignore[arg-type]
+            for *_, endpoint in socket.getaddrinfo(name, None)
+        }
+        return any(map(_is_loopback, found)) or not found.isdisjoint(own_addresses())
     return False

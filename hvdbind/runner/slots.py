@@ -18,6 +18,7 @@ class Slots:
         self._bans: dict[str, list[float]] = {}  # when each failure on a host is forgiven
         self._offered: Counter[str] | None = slots_of(plan.hosts)
         self._problem_told = ""
+        self.own_name = ""  # this host's, if a script lists the hosts
         self._discovery = None
         if source := rules.discovery:
             self._offered = None
@@ -25,7 +26,7 @@ class Slots:
 
     def refresh(self) -> None:
         if self._discovery:
-            self._offered, problem = self._discovery.latest
+            self._offered, self.own_name, problem = self._discovery.latest
             if problem and self._offered is None:
                 raise ValueError(problem)
             if problem not in ("", self._problem_told):

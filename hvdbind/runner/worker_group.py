@@ -18,7 +18,7 @@ from hvdbind.control.coordinator.process import CoordinatorProcess
 from hvdbind.runner import rendezvous
 from hvdbind.runner.backend import Agent, Backend
 from hvdbind.runner.environment import thread_limits
-from hvdbind.runner.hosts import HERE
+from hvdbind.runner.hosts import HERE, own_name
 from hvdbind.runner.output import Relay
 from hvdbind.runner.plan import Plan
 from hvdbind.runner.signals import ENDING, Signals
@@ -57,6 +57,7 @@ class WorkerGroup:
         """The ranks can fetch the `files` from their agents."""
         self.workers: list[Worker] = []
         self.lost_coordinators = 0
+        self.own_name = own_name(plan.hosts, is_whole_job=True)
         self._plan = plan
         self._files = dict(files)
         self._signals = signals
@@ -86,11 +87,17 @@ class WorkerGroup:
         self._stop_coordinator()
         environment, all_here = self._plan.environment, set(hosts) == {HERE}
         if not rendezvous.needs_coordinator(hosts, environment):
-            return rank_variables(hosts)
+            return self.rank_variables(hosts)
         coordinator = self._coordinator = rendezvous.start_coordinator(environment, all_here)
         self._trace(f"the coordinator listens at {coordinator.address.endpoints}")
+        return [{**own, **coordinator.address.variables()} for own in self.rank_variables(hosts)]
+
+    def rank_variables(self, hosts: list[str]) -> list[dict[str, str]]:
+        """What tells ranks on these hosts their places, and their hosts' names as peers know them."""
+        names = (self.own_name if host == HERE else host.rpartition("@")[2] for host in hosts)
         return [
-            {**variables, **coordinator.address.variables()} for variables in rank_variables(hosts)
+            {**variables, "HOROVOD_HOSTNAME": name}
+            for variables, name in zip(rank_variables(hosts), names)
         ]
 
     def _check_coordinator(self) -> None:

@@ -1,5 +1,8 @@
 """hvdrun's flags, and the files that users write for it."""
 
+import re
+import socket
+
 import pytest
 
 from harness.programs import HVDRUN
@@ -32,9 +35,34 @@ def test_hosts_as_people_write_them():
     assert parse_hosts(text) == [("a", 3), ("b", 3), ("c", 4), ("d", 1)]
 
 
-@pytest.mark.parametrize("entry", ["a slots=many", "-oProxyCommand=x:1", "a;b", "a:1:2"])
+def test_ipv6_addresses():
+    hosts = parse_hosts(
+        "[fd00::1]:2,FD00:0::1 slots=3\nme@[fd00::2] : 4\nfd00::2:4\n[fe80::1%eth0]"
+    )
+    assert hosts == [("fd00::1", 5), ("me@fd00::2", 4), ("fd00::2:4", 1), ("fe80::1%eth0", 1)]
+    assert parse_hosts(",".join(map(str, hosts))) == hosts
+
+
+@pytest.mark.parametrize(
+    ("hosts", "name"),
+    [
+        ("", "localhost"),
+        ("-H [::1]:1", "::1"),
+        ("-H {own}:1", "{own}"),
+        ("-H localhost:1,[2001:db8::2]:0", "{own}"),
+    ],
+)
+def test_the_name_of_the_host_is_one_that_peers_can_use(programs, hosts, name):
+    own = socket.gethostname()
+    found = variables(programs, *hosts.format(own=own).split())
+    assert found["HOROVOD_HOSTNAME"] == name.format(own=own)
+
+
+@pytest.mark.parametrize(
+    "entry", ["a slots=many", "-oProxyCommand=x:1", "a;b", "a:1:2", "[a]:1", "-o::1", "[fd00::1"]
+)
 def test_a_host_that_cannot_be_read_is_quoted(entry):
-    with pytest.raises(ValueError, match=repr(entry)):
+    with pytest.raises(ValueError, match=re.escape(repr(entry))):
         parse_hosts(f"good:1\n{entry}")
 
 

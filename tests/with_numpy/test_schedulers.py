@@ -16,7 +16,7 @@ HOROVODRUN = [sys.executable, "-m", "hvdbind", "--as-horovod", "-m", "horovod.ru
 
 def planned(variables, *flags, as_horovodrun=True):
     """No name is looked up, and none of these hosts is reached."""
-    with mock.patch.dict("os.environ", variables), mock.patch("socket.gethostbyname") as resolving:
+    with mock.patch.dict("os.environ", variables), mock.patch("socket.getaddrinfo") as resolving:
         resolving.side_effect = OSError
         plan = make_plan(parse([*flags, "--engine", "horovod", "true"]), as_horovodrun)
     return plan.size, ",".join(map(str, plan.hosts))
