@@ -6,4 +6,4 @@ from hvdbind.contract.topology import Topology
 from hvdbind.runner.function import run
 
 __all__ = ["Topology", "__version__", "alias_horovod", "run", "topology"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -1,5 +1,5 @@
-"""The path by which pickles of the first stored format name these classes."""
+"""The path by which MXNet optimizer states of the first stored format name this class."""
 
-from hvdbind.training.rules import GradientRule, LocalVariables, Options
+from hvdbind.training.rules import GradientRule
 
-__all__ = ["GradientRule", "LocalVariables", "Options"]
+__all__ = ["GradientRule"]

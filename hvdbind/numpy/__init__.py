@@ -14,6 +14,7 @@ from hvdbind.common.api import Collectives
 from hvdbind.common.collectives import join
 from hvdbind.common.directed_api import DirectedOps
 from hvdbind.common.handles import poll, synchronize
+from hvdbind.numpy import elastic
 from hvdbind.numpy.adapter import NUMPY
 from hvdbind.numpy.compression import Compression
 
@@ -74,6 +75,7 @@ __all__ = [
     "broadcast_async",
     "broadcast_async_",
     "broadcast_object",
+    "elastic",
     "gather",
     "gather_async",
     "grouped_allgather",

@@ -1,0 +1,19 @@
+"""Elastic training for NumPy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hvdbind.common.api import Collectives
+from hvdbind.common.basics import rank
+from hvdbind.numpy.adapter import NUMPY
+from hvdbind.training.elastic import ObjectState, State, run
+
+__all__ = ["NumPyState", "ObjectState", "State", "run"]
+
+
+class NumPyState(ObjectState):
+    """Each keyword becomes an attribute, which may be an array or any other picklable value."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(Collectives(NUMPY).broadcast_object, rank, **kwargs)
