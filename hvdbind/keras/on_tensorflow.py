@@ -16,9 +16,28 @@ from hvdbind.tensorflow.accumulation import Accumulator, either
 from hvdbind.tensorflow.naming import has_program_order
 from hvdbind.tensorflow.reducer import Reducer, are_reduced
 from hvdbind.tensorflow.replicas import Checker, Rates
+from hvdbind.tensorflow.tracing import as_if_called_directly, as_written
 from hvdbind.training.rules import Options
 
-__all__ = ["Steps", "as_tensor", "broadcast_variables", "evaluate", "hvd", "jit_obstacle"]
+__all__ = [
+    "OPTIMIZER_METHODS",
+    "Steps",
+    "as_tensor",
+    "broadcast_variables",
+    "evaluate",
+    "hvd",
+    "jit_obstacle",
+    "wrap_method",
+]
+
+Method = Callable[..., Any]
+
+OPTIMIZER_METHODS: dict[str, Method] = {}
+
+
+def wrap_method(wrapping: Callable[[Method], Method], own: Method) -> Method:
+    """AutoGraph must leave our wrapper alone, and still convert a method that the program wrote."""
+    return as_written(wrapping(as_if_called_directly(own)))
 
 
 class Steps:
@@ -59,7 +78,7 @@ class Steps:
 
 
 def _rates(optimizer: Any) -> Rates:
-    """A schedule is traced here, since the reducer would keep AutoGraph from converting it."""
+    """A graph reads them at once, as the reducer asks from within a branch."""
     if tf.executing_eagerly():
         return lambda: _read_rates(optimizer)
     rates = _read_rates(optimizer)
@@ -81,7 +100,8 @@ def _read_rates(optimizer: Any) -> list[Any]:
     else:  # in TF1, making them early would change their names in checkpoints
         rate = None
     if callable(rate):
-        return [rate(optimizer.iterations)] if hasattr(rate, "get_config") else []
+        is_schedule = hasattr(rate, "get_config")
+        return [as_if_called_directly(rate.__call__)(optimizer.iterations)] if is_schedule else []
     return [] if rate is None else [rate]
 
 

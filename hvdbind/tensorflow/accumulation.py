@@ -13,7 +13,6 @@ from hvdbind.tensorflow.reducer import Reducer
 from hvdbind.tensorflow.reductions import is_sparse, scaled
 from hvdbind.tensorflow.replicas import Rates
 from hvdbind.tensorflow.saving import SavedAsZeros
-from hvdbind.tensorflow.tracing import as_written
 from hvdbind.training.rounds import accumulators
 from hvdbind.training.rules import Options
 
@@ -60,7 +59,6 @@ class Accumulator:
         self._factor = 1 / options.passes if options.average_passes else 1
         self._rounds: dict[tuple[int, ...], Round] = {}
 
-    @as_written
     def add(
         self, grads: Sequence[Any], variables: Sequence[Any], rates: Rates
     ) -> tuple[list[Any], Tensor]:
@@ -99,7 +97,6 @@ def _add_to(total: Any, grad: Any) -> Tensor | None:
     return tf.identity(total) if tf.reduce_any(total != 0) else None
 
 
-@as_written
 def either(condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     """A `tf.cond` for branches that are run for their effects."""
 

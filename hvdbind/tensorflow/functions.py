@@ -17,7 +17,6 @@ from hvdbind.contract.framework import Tensor
 from hvdbind.tensorflow import naming
 from hvdbind.tensorflow.adapter import TENSORFLOW
 from hvdbind.tensorflow.mpi_ops import broadcast_
-from hvdbind.tensorflow.tracing import as_written
 from hvdbind.training.buckets import natural_order, partition
 
 
@@ -56,7 +55,6 @@ def allgather_object(
     return objects.allgather_object(TENSORFLOW, obj, name, process_set)
 
 
-@as_written
 def broadcast_variables(
     variables: Iterable[Tensor],
     root_rank: int,

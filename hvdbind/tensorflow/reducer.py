@@ -18,7 +18,6 @@ from hvdbind.tensorflow.graph import follows_membership
 from hvdbind.tensorflow.place_ops import current_size, is_member
 from hvdbind.tensorflow.reductions import Devices, is_sparse, reduce_mixed, scaled
 from hvdbind.tensorflow.replicas import Checker, GraphCheck, Rates, Subject, add_up_and_check
-from hvdbind.tensorflow.tracing import as_written
 from hvdbind.training.buckets import reduce_in_buckets
 from hvdbind.training.replicas import WIDTH
 from hvdbind.training.rules import LocalVariables, Options
@@ -61,7 +60,6 @@ class Reducer:
         self._groups = options.groups
         self._devices = Devices(*options.devices)
 
-    @as_written
     def reduce(
         self,
         grads: Sequence[Any],

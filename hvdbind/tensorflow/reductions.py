@@ -16,7 +16,6 @@ from hvdbind.contract.ops import ALLGATHER, Average, Sum
 from hvdbind.tensorflow import compiled
 from hvdbind.tensorflow.gradients import as_tensors, differentiable
 from hvdbind.tensorflow.place_ops import current_size
-from hvdbind.tensorflow.tracing import as_written
 
 
 class Devices(NamedTuple):
@@ -30,7 +29,6 @@ def is_sparse(value: Any) -> bool:
     return isinstance(value, tf.IndexedSlices)
 
 
-@as_written
 def reduce_dense(
     call: Call, tensors: Sequence[Tensor], compression: Any, device: str
 ) -> list[Tensor]:
@@ -38,7 +36,6 @@ def reduce_dense(
         return compressed(compression, partial(differentiable, call), as_tensors(tensors))
 
 
-@as_written
 def reduce_mixed(call: Call, values: Sequence[Any], compression: Any, on: Devices) -> list[Any]:
     if not isinstance(values, (list, tuple)) or not any(map(is_sparse, values)):
         return reduce_dense(call, values, compression, on.dense)

@@ -11,7 +11,6 @@ from hvdbind.contract.ops import Average
 from hvdbind.tensorflow.compression import Compression
 from hvdbind.tensorflow.reducer import Reducer
 from hvdbind.tensorflow.replicas import OF_TAPES
-from hvdbind.tensorflow.tracing import as_written
 from hvdbind.training.rules import GradientRule, Options, resolve_groups, weights_of
 
 
@@ -56,7 +55,6 @@ class _DistributedTape(tf.GradientTape):
         return [p for p in pairs if p[0] in local], [p for p in pairs if p[0] not in local]
 
 
-@as_written
 def DistributedGradientTape(
     gradtape: Any,
     device_dense: str = "",
@@ -83,7 +81,6 @@ def DistributedGradientTape(
     return _DistributedTape(gradtape, Reducer(options, OF_TAPES))
 
 
-@as_written
 def PartialDistributedGradientTape(
     gradtape: Any,
     device_dense: str = "",

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, Callable, NamedTuple, TypeVar, cast
 
@@ -16,9 +17,37 @@ _VARIABLE_OPS = ("ReadVariableOp", "VariableV2")
 _compiled: ContextVar[bool] = ContextVar("compiled", default=False)
 
 
+def _exempt_from_autograph(package: str) -> None:
+    """AutoGraph rewrites whatever a traced function calls. That is slow, and some versions get `:=`
+    wrong. Its list of exempt packages is not public, so a version without it keeps on rewriting.
+    """
+    with suppress(ImportError, AttributeError):
+        from tensorflow.python.autograph.core import config
+
+        config.CONVERSION_RULES = (config.DoNotConvert(package), *config.CONVERSION_RULES)
+
+
+_exempt_from_autograph("hvdbind")
+
+
 def as_written(function: F) -> F:
-    """Keeps AutoGraph from rewriting a function and all that it calls, which would trace slowly."""
-    return cast(F, tf.autograph.experimental.do_not_convert(function))
+    """Exempts a function even if it is given to `tf.function`, or bears another module's name."""
+    vars(function)["autograph_info__"] = None
+    return function
+
+
+def as_if_called_directly(function: F) -> F:
+    """For the program's own code, which AutoGraph rewrites unless it is we who call it."""
+    autograph = tf.__internal__.autograph
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if tf.executing_eagerly():
+            return function(*args, **kwargs)
+        context = autograph.control_status_ctx()
+        return autograph.tf_convert(function, context, convert_by_default=False)(*args, **kwargs)
+
+    return cast(F, call)
 
 
 def is_compiled() -> bool:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from hvdbind.tensorflow.accumulation import Accumulator, Round, either
 from hvdbind.tensorflow.reducer import Reducer
 from hvdbind.tensorflow.replicas import Checker, Rates
-from hvdbind.tensorflow.tracing import upstream
+from hvdbind.tensorflow.tracing import as_if_called_directly, upstream
 from hvdbind.training.rules import Options
 
 
@@ -45,7 +45,10 @@ class _Wrapper(tf.compat.v1.train.Optimizer):
         self._reducer.local.add(var)
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
-        return self._optimizer.compute_gradients(*args, **kwargs)
+        return as_if_called_directly(self._optimizer.compute_gradients)(*args, **kwargs)
+
+    def _apply(self, pairs: list[Any], global_step: Any, name: str | None) -> Any:
+        return as_if_called_directly(self._optimizer.apply_gradients)(pairs, global_step, name)
 
     def get_slot(self, var: Any, name: str) -> Any:
         return self._optimizer.get_slot(var, name)
@@ -75,12 +78,12 @@ class ReducingOptimizer(_Wrapper):
     ) -> Any:
         pairs = list(grads_and_vars)
         if self._due is None:
-            return self._optimizer.apply_gradients(pairs, global_step, name)
+            return self._apply(pairs, global_step, name)
         # A pass that is not due must still run, though the branch that it takes needs no gradient.
         with tf.control_dependencies([grad for grad, _ in pairs if grad is not None]):
             return either(
                 tf.identity(self._due),
-                lambda: self._optimizer.apply_gradients(pairs, global_step, name),
+                lambda: self._apply(pairs, global_step, name),
                 lambda: None if global_step is None else tf.compat.v1.assign_add(global_step, 1),
             )
 
@@ -110,6 +113,6 @@ class AdasumOptimizer(_Wrapper):
         with tf.control_dependencies(
             [either(tf.equal((taken - 1) % self._passes, 0), remember, list)]
         ):
-            step = self._optimizer.apply_gradients(pairs, global_step, name)
+            step = self._apply(pairs, global_step, name)
         with tf.control_dependencies([step]):
             return either(tf.equal(taken % self._passes, 0), combine, list)
