@@ -107,4 +107,6 @@ def either(condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], A
             return tf.constant(True)
 
     outcome = tf.cond(condition, lambda: effects_of(then), lambda: effects_of(otherwise))
-    return None if tf.executing_eagerly() else outcome.op
+    if tf.executing_eagerly():
+        return None
+    return outcome if tf.inside_function() else outcome.op  # a function cannot return an op
