@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from hvdbind import engines
 from hvdbind.bootstrap import settings
+from hvdbind.bootstrap.descriptors import fill_standard_descriptors
 from hvdbind.bootstrap.exiting import is_failing
 from hvdbind.bootstrap.worker_events import JOINED, LEFT, tell_launcher
 from hvdbind.common import children, job, membership
@@ -47,6 +48,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
     if not all(isinstance(entry, ProcessSet) for entry in initial):
         raise ValueError(f'process_sets takes ProcessSets or "dynamic", not {process_sets!r}.')
     comm = None if comm is None else sets.parse_ranks(comm, "comm")
+    fill_standard_descriptors()
     with _lock:
         if job.running is not None:
             job.running.check_launch()

@@ -14,6 +14,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from hvdbind.bootstrap.descriptors import fill_standard_descriptors
+
 # A scheduler sends these to every process, and the ranks still need collectives while they save.
 _SURVIVED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _COMMAND = ["-I", "-S", "-X", "faulthandler", str(Path(__file__).with_name("daemon_main.py"))]
@@ -77,10 +79,13 @@ class Daemon:
         self._copier.join(LAST_WORDS_SECONDS)
 
 
-def listen(address: str) -> socket.socket:
-    return socket.create_server((address, 0), backlog=4096)
+def listen(host: str) -> socket.socket:
+    """On a free port of an address or a name. A name that has both kinds of address gets IPv4."""
+    fill_standard_descriptors()
+    family, *_, address = min(socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM))
+    return socket.create_server(address, family=family, backlog=4096)
 
 
 def endpoint_of(listener: socket.socket) -> str:
-    address, port = listener.getsockname()
-    return f"{address}:{port}"
+    address, port, *_ = listener.getsockname()
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"

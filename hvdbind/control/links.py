@@ -26,10 +26,17 @@ def proof(secret: str, role: bytes, nonces: bytes) -> bytes:
     return hmac.digest(secret.encode(), role + nonces, "sha256")
 
 
+def split_endpoint(endpoint: str) -> tuple[str, int]:
+    """The host and the port of "10.0.0.1:80" or "[fd00::1]:80"."""
+    host, _, port = endpoint.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
 def connect(endpoint: str, secret: str, seconds: float) -> socket.socket:
-    address, _, port = endpoint.rpartition(":")
     with ExitStack() as on_failure:
-        server = on_failure.enter_context(socket.create_connection((address, int(port)), seconds))
+        server = on_failure.enter_context(
+            socket.create_connection(split_endpoint(endpoint), seconds)
+        )
         _sockets.add(server)
         ours = os.urandom(NONCE_BYTES)
         nonces = receive_exactly(server, NONCE_BYTES) + ours

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import cache
@@ -12,12 +11,14 @@ import torch
 from torch import Tensor
 
 from hvdbind.bootstrap import settings
-from hvdbind.bootstrap.interfaces import LOOPBACK, interfaces
+from hvdbind.bootstrap.interfaces import interfaces, is_loopback
 from hvdbind.contract.device import Card, StreamOrder
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Framework
 from hvdbind.contract.ops import FLOATS, Average, Sum
 from hvdbind.contract.transport import Reduction
+from hvdbind.control.daemon import endpoint_of, listen
+from hvdbind.control.links import split_endpoint
 from hvdbind.transports.cuda import CudaStreamOrder, PinnedStaging, on_stream
 
 dist: Any = torch.distributed
@@ -54,7 +55,9 @@ class Nccl:
 
     def communicator(self, order: StreamOrder, member: int, members: int) -> NcclCommunicator:
         """Left to itself, NCCL may pick an interface that the peers cannot reach."""
-        own = [name for name, at in interfaces().items() if at == self._address != LOOPBACK]
+        own = [
+            name for name, at in interfaces().items() if at == self._address and not is_loopback(at)
+        ]
         if names := settings.interfaces() or own:
             settings.suggest_nccl_interfaces(names)
         return NcclCommunicator(order.tensors[0].device, self._address, member, members)
@@ -75,15 +78,14 @@ class NcclCommunicator:
         self._group: Any = None
 
     def listen(self) -> str:
-        listener = socket.create_server((self._address, 0), backlog=self._members)
-        port = listener.getsockname()[1]
+        listener = listen(self._address)
+        endpoint = endpoint_of(listener)
         self._serving = {"is_master": True, "master_listen_fd": listener.detach()}
-        return f"{self._address}:{port}"
+        return endpoint
 
     def connect(self, address: str) -> None:
-        host, port = address.split(":")
         store = dist.TCPStore(
-            host, int(port), timeout=timedelta(seconds=settings.nccl_setup_seconds()),
+            *split_endpoint(address), timeout=timedelta(seconds=settings.nccl_setup_seconds()),
             wait_for_workers=False, use_libuv=False, **self._serving,
         )  # fmt: skip
         options = dist.ProcessGroupNCCL.Options()

@@ -76,7 +76,7 @@ def test_a_rank_that_cannot_connect_is_told_what_became_of_the_coordinator():
             Connection(coordinator.address, "room", 0, 1, 0.05)
     finally:
         coordinator.stop()
-    with pytest.raises(HorovodInternalError, match=r"The coordinator has ended.*above\.$"):
+    with pytest.raises(HorovodInternalError, match=r"The coordinator has ended.*loopback"):
         Connection(coordinator.address, "room", 0, 1, 30)
 
 

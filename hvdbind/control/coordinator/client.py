@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 
-from hvdbind.bootstrap.interfaces import LOOPBACK, interfaces
+from hvdbind.bootstrap.interfaces import interfaces, is_loopback
 from hvdbind.bootstrap.launch import CoordinatorAddress
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.control import links
@@ -94,9 +94,20 @@ def _reach(coordinator: CoordinatorAddress, link_seconds: float) -> socket.socke
 def _explain(problems: dict[str, OSError]) -> str:
     if any(isinstance(error, links.NoAnswer) for error in problems.values()):
         return "The coordinator is stopped or overloaded. Let it continue, or start the job again."
-    refused = {at for at, error in problems.items() if isinstance(error, ConnectionRefusedError)}
-    ours = {LOOPBACK, *interfaces().values()}
-    if any(endpoint.rpartition(":")[0] in ours for endpoint in refused):
+    failed = {links.split_endpoint(at)[0]: error for at, error in problems.items()}
+    refused = {at for at, error in failed.items() if isinstance(error, ConnectionRefusedError)}
+    if any(map(is_loopback, refused)):
+        return (
+            f"{ENDED} If it is on another host, it listens only on loopback there: give that host "
+            "an address, and name its interface with --network-interface or HOROVOD_GLOO_IFACE."
+        )
+    ours = {address for address in interfaces().values() if not is_loopback(address)}
+    if refused & ours:
         return ENDED
+    if ours and {":" in at for at in ours}.isdisjoint(":" in at for at in failed):
+        return (
+            "One of the two hosts uses IPv4, and the other has only IPv6. Name interfaces of one "
+            "kind with --network-interface or HOROVOD_GLOO_IFACE."
+        )
     advice = "the firewall, or name an interface with --network-interface or HOROVOD_GLOO_IFACE."
     return f"{ENDED} If it still runs, check {advice}" if refused else f"Check {advice}"

@@ -39,6 +39,7 @@ class HorovodEngine:
         self, framework: str, launch: Launch, comm: Any, sets: Sequence[Any], dynamic: bool
     ) -> None:
         self._framework = framework
+        self.secret = settings.secret()  # Horovod gives its ranks none
         self._horovod = horovod = library.load(framework)
         self._calls = importlib.import_module(f"{__package__}.{framework}").Calls(horovod)
         initial = [horovod.ProcessSet(ranks_or_comm) for ranks_or_comm in sets]

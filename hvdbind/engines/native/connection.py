@@ -21,6 +21,7 @@ class Connection(NamedTuple):
     in_shared_memory: bool  # both its control and all of its data
     own_sets: list[Ranks]  # those that `connect` was given, as ranks
     all_sets: list[Ranks]  # with those that other ranks' communicators stand for
+    secret: str = ""  # where data crosses a network
 
 
 def choose(name: str, launch: Launch, has_communicator: bool = False) -> str:
@@ -54,8 +55,8 @@ def connect(asked: str, launch: Launch, comm: Any, sets: Sequence[Any]) -> Conne
 
     from hvdbind.engines.native import network
 
-    endpoint = network.connect(name, launch, group, world, hierarchical)
-    return Connection(name, endpoint, False, own_sets, all_sets)
+    endpoint, secret = network.connect(name, launch, group, world, hierarchical)
+    return Connection(name, endpoint, False, own_sets, all_sets, secret)
 
 
 def _connect_one_host(group: Group) -> Endpoint:

@@ -55,7 +55,8 @@ class _PeerInfo(NamedTuple):
 
 def connect(
     name: str, launch: Launch, group: Group, world: World | None, hierarchical: bool
-) -> Endpoint:
+) -> tuple[Endpoint, str]:
+    """Returns the job's secret too."""
     if name == "gloo":
         from hvdbind.bootstrap import torch_store
         from hvdbind.transports import gloo
@@ -97,7 +98,8 @@ def connect(
         transport = _add_shared_memory(direct, group, peers, resources)
         on_failure.pop_all()
         monitored = MonitoredTransport(transport, store, detector, resources.pop_all())
-    return Endpoint(control, monitored, address, places(hosts)[group.rank], monitored.close)
+    place = places(hosts)[group.rank]
+    return Endpoint(control, monitored, address, place, monitored.close), coordinator.secret
 
 
 def _start_coordinator(group: Group, share: Share, resources: ExitStack) -> CoordinatorAddress:
