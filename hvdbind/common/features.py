@@ -34,12 +34,12 @@ def gloo_enabled() -> bool:
 
 
 def mpi_built() -> bool:
-    """Returns whether Horovod was built with MPI, or the native engine is using it."""
+    """Returns whether Horovod was built with MPI, or the native engine finds mpi4py and MPI."""
     return bool(_ask("mpi_built"))
 
 
 def gloo_built() -> bool:
-    """Returns whether Horovod was built with Gloo, or the native engine is using it."""
+    """Returns whether Horovod was built with Gloo, or the native engine finds torch's Gloo."""
     return bool(_ask("gloo_built"))
 
 

@@ -93,7 +93,7 @@ class WorkerGroup:
         return [{**own, **coordinator.address.variables()} for own in self.rank_variables(hosts)]
 
     def rank_variables(self, hosts: list[str]) -> list[dict[str, str]]:
-        """What tells ranks on these hosts their places, and their hosts' names as peers know them."""
+        """What tells each rank its place, and the name by which its peers know its host."""
         names = (self.own_name if host == HERE else host.rpartition("@")[2] for host in hosts)
         return [
             {**variables, "HOROVOD_HOSTNAME": name}

@@ -1,5 +1,6 @@
 """Questions about the job, and arguments that make no sense."""
 
+import importlib.util
 import socket
 import time
 from pathlib import Path
@@ -27,7 +28,10 @@ def test_queries_tell_the_truth(hvd, fw):
         horovod = pytest.importorskip(f"horovod.{fw.name}")
         assert answers == {query: bool(getattr(horovod, query)()) for query in queries}
     else:
-        assert answers == {query: query.startswith(hvd.engine_name()) for query in queries}
+        expected = {query: query.startswith(hvd.engine_name()) for query in queries}
+        expected["gloo_built"] = bool(importlib.util.find_spec("torch"))
+        expected["mpi_built"] = bool(importlib.util.find_spec("mpi4py"))
+        assert answers == expected
     if answers["mpi_enabled"]:
         assert hvd.mpi_threads_supported()
     elif hvd.engine_name() != "horovod":

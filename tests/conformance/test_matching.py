@@ -85,6 +85,46 @@ def test_a_duplicate_name_fails_and_the_first_op_survives(hvd, fw):
     fw.check(hvd.synchronize(handle), [total(hvd)])
 
 
+@pytest.mark.native
+@pytest.mark.frameworks("numpy", "torch", "tensorflow", "jax")
+@pytest.mark.parametrize("second", ["reducescatter_async", "reducescatter"])
+def test_a_duplicate_name_fails_even_if_the_first_op_has_just_ended(hvd, fw, second):
+    """A name is taken for 50 ms, so a rank that a busy machine holds up for longer tries again."""
+    tensor, is_last = fw.tensor([hvd.rank() + 1.0] * hvd.size()), hvd.rank() == hvd.size() - 1
+    was_quick = False
+    while not hvd.broadcast_object(was_quick, hvd.size() - 1):
+        handle = None if is_last else hvd.reducescatter_async(tensor, name="a", op=hvd.Sum)
+        hvd.barrier()
+        if is_last:
+            began = time.monotonic()
+            handle = hvd.reducescatter_async(tensor, name="a", op=hvd.Sum)
+            time.sleep(0.005)
+            if was_quick := time.monotonic() - began < 0.02:
+                with pytest.raises(fw.duplicate, match="Duplicate name"):
+                    getattr(hvd, second)(tensor, name="a", op=hvd.Sum)
+        fw.check(hvd.synchronize(handle), [total(hvd)])
+
+
+@pytest.mark.native
+@pytest.mark.frameworks("numpy", "torch", "tensorflow", "jax")
+def test_a_name_is_free_once_the_program_can_know_that_its_op_has_ended(hvd, fw):
+    def poll_without_a_pause(handle):
+        while not hvd.poll(handle):
+            time.sleep(0)
+
+    def run_a_later_op(_):
+        hvd.allreduce(fw.tensor([1.0]))
+
+    handles = []
+    for learn in [poll_without_a_pause, run_a_later_op, lambda _: hvd.barrier(), hvd.synchronize]:
+        tensor = fw.tensor([hvd.rank() + 1.0])
+        handles.append(hvd.allreduce_async(tensor, name="again", op=hvd.Sum))
+        learn(handles[-1])
+    fw.check(hvd.allreduce(tensor, name="again", op=hvd.Sum), [total(hvd)])
+    for handle in handles[:-1]:
+        fw.check(hvd.synchronize(handle), [total(hvd)])
+
+
 def disagree(hvd, fw, about):
     """Rank 1 is the odd one out."""
     odd, tensor = hvd.rank() == 1, fw.tensor([[1.0, 2.0]], "float32")

@@ -71,3 +71,24 @@ def test_start_and_stop(job, programs):
     ended = [e for e in events_in(programs.folder / "trace") if e["ph"] == "e"]
     assert sorted((e["pid"], e["args"]["op"]) for e in ended) == [(0, "during"), (1, "during")]
     assert not (programs.folder / "DYNAMIC").exists()
+
+
+@pytest.mark.engines("shm")
+def test_the_trace_is_whole_when_the_disk_fills(job, programs):
+    source = """
+        import resource
+        hvd.init()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+        for path, count in [("trace", 1), ("trace", 100), ("tiny", 1)]:
+            hvd.start_timeline(path)
+            for number in range(count):
+                assert hvd.allreduce(np.array(hvd.rank() + 1), name=str(number), op=hvd.Sum) == 3
+            hvd.stop_timeline()
+            hvd.barrier()
+            if count > 1:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (9, 9))
+        """
+    assert "trace ends here" in job(2, source).stderr
+    ended = {(e["pid"], e["name"]) for e in events_in(programs.folder / "trace") if e["ph"] == "e"}
+    assert ended >= {(0, "allreduce 0"), (1, "allreduce 0")}
+    assert events_in(programs.folder / "tiny") == []

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Collection, Sequence
 from typing import Any, Callable
 
-from hvdbind.bootstrap import settings
+from hvdbind.bootstrap import libraries, settings
 from hvdbind.bootstrap.launch import Launch
 from hvdbind.contract.engine import Members, Submission
 from hvdbind.contract.messages import CHANGE_SETS, EVERYONE, JOIN, UNNAMED, Key
@@ -24,8 +24,9 @@ from hvdbind.engines.native.signature import Signature
 
 
 def feature(transport: str, query: str) -> Any:
-    """A library counts as built where the job uses it."""
-    return query.startswith(f"{transport}_")
+    """A library is enabled where the job uses it, and built wherever it could serve one."""
+    is_installed = {"gloo_built": libraries.has_gloo, "mpi_built": libraries.has_mpi}.get(query)
+    return query.startswith(f"{transport}_") or bool(is_installed and is_installed())
 
 
 class NativeEngine:

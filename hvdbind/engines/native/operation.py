@@ -34,7 +34,7 @@ class Share(NamedTuple):
 class Operation:
     """An op that moves no tensors, such as a barrier."""
 
-    __slots__ = ("_callbacks", "_drive", "done", "error", "key", "results", "signature")
+    __slots__ = ("_callbacks", "_drive", "done", "error", "key", "recent", "results", "signature")
 
     is_users = True  # so that it is an error to reuse its name while it is in flight
     is_aliased = False  # whether it shares memory with another op in flight
@@ -45,6 +45,7 @@ class Operation:
         self.done = False
         self.error: str | None = None
         self.results: list[Tensor] = []
+        self.recent: dict[Key, float] | None = None  # names that are free once the op's end is seen
         self._drive = drive
         self._callbacks: list[Callable[[], None]] = []
 
@@ -83,11 +84,15 @@ class Operation:
             callback()
 
     def poll(self) -> bool:
-        return self.done
+        if (done := self.done) and self.recent:
+            self.recent.clear()
+        return done
 
     def wait(self) -> list[Tensor]:
         if not self.done and self._drive:
             self._drive(self)
+        if self.recent:
+            self.recent.clear()
         if self.error:
             raise HorovodInternalError(self.error)
         return self.results

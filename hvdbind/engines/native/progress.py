@@ -17,7 +17,17 @@ from hvdbind.bootstrap.settings import StallLimits
 from hvdbind.contract.control import Endpoint
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Tensor
-from hvdbind.contract.messages import DIED, EVERYONE, SHUT_DOWN, Batch, Departure, Event, Key, Times
+from hvdbind.contract.messages import (
+    DIED,
+    EVERYONE,
+    SHUT_DOWN,
+    UNNAMED,
+    Batch,
+    Departure,
+    Event,
+    Key,
+    Times,
+)
 from hvdbind.control.naming import needs_rank, title
 from hvdbind.control.shm_log import SharedMemoryLog
 from hvdbind.engines.native.diagnostics import report
@@ -34,6 +44,9 @@ TICK_SECONDS = 0.1  # between looks for dead and stalled ranks
 RETRY_SECONDS = 0.001  # between tries to send while a rank is in the way
 BURST_GAP_SECONDS = 0.0003  # async ops that follow each other sooner are a burst
 BURST_PAUSE_SECONDS = 0.002
+# An async op may end before the program's next line. Horovod's cannot, so it refuses a duplicate
+# there. A name thus stays taken for this long, unless the program waits or sees an op end.
+NAME_TAKEN_SECONDS = 0.05
 CLOSING_SECONDS = 2.0  # how long a closing rank waits for one that does not move
 
 
@@ -52,6 +65,7 @@ class Progress:
         # Any thread may add to these three; each change is a single, atomic call.
         self._in_flight, self._outbox = self._executor.in_flight, self._mailbox.outbox
         self._waited_on: dict[int, Operation] = {}  # by thread
+        self._recent: dict[Key, float] = {}  # until when each name is taken
         self._inbox = self._mailbox.inbox
         self._inspector = StallInspector(
             rank, self._mailbox, limits, self._in_flight, self._waited_on, runs_by_itself
@@ -70,8 +84,14 @@ class Progress:
 
     def submit(self, operation: Operation, blocking: bool, scheduled: bool = False) -> None:
         """`scheduled` says that a framework waits for it in a scheduler of its own."""
-        holder = self._in_flight.setdefault(operation.key, operation)
+        key, recent = operation.key, self._recent
+        if key in recent and time.monotonic() < recent.get(key, 0):
+            raise _duplicate(operation)
+        holder = self._in_flight.setdefault(key, operation)
         if holder is operation:
+            operation.recent = recent
+            if key.scope != UNNAMED and not blocking:
+                recent[key] = time.monotonic() + NAME_TAKEN_SECONDS
             if not (blocking or scheduled):
                 now = time.monotonic()
                 if now < self._last_submitted + BURST_GAP_SECONDS:
@@ -79,10 +99,7 @@ class Progress:
                 self._last_submitted = now
             self._post(operation, blocking)
         elif holder.is_users:
-            raise ValueError(
-                f"Duplicate name: {operation.title} is still in flight. "
-                "Wait for it first, or give this op another name."
-            )
+            raise _duplicate(operation)
         else:
             self.enqueue(operation)
         if self.recorder:
@@ -111,7 +128,7 @@ class Progress:
         """True if the op is done, False if nothing was sent, or else the op to wait for."""
         with self._lock:
             busy = self._advancing or self._in_flight or self._outbox or self._inbox
-            if busy or self.failure or self.recorder or not (log := self._log):
+            if busy or self._recent or self.failure or self.recorder or not (log := self._log):
                 return False
             try:
                 self._advancing = True
@@ -271,7 +288,11 @@ class Progress:
             self._is_last = note.ranks == 1 << self.rank and self._departed + 1 == 1 << self.size
 
     def _tick(self) -> None:
-        self._next_tick = time.monotonic() + TICK_SECONDS
+        now = time.monotonic()
+        self._next_tick = now + TICK_SECONDS
+        for key, free_from in self._recent.copy().items():
+            if free_from < now:
+                self._recent.pop(key, None)
         self._mailbox.collect()
         if self._in_flight and (died := self._control.gone() & ~self._departed):
             self._outbox.append(Departure(died, DIED))
@@ -310,3 +331,10 @@ class Progress:
         self._control.wake()
         self._outbox.clear()
         self._executor.fail_all(self.failure)
+
+
+def _duplicate(operation: Operation) -> ValueError:
+    return ValueError(
+        f"Duplicate name: {operation.title} is still in flight. "
+        "Wait for it first, or give this op another name."
+    )

@@ -1,7 +1,7 @@
 """A trace in Chrome's JSON format, which Perfetto opens. Each rank is a process in it.
 
 All ranks append to one file, under a lock. Every write ends by closing the array again, so the file
-is whole whenever a rank dies.
+is whole whenever a rank dies. A write that finds no room is taken back.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from hvdbind.engines.native.operation import Operation
@@ -46,8 +46,9 @@ class Timeline:
         heading = b"[" + json.dumps({"ph": "M", "name": "job", "args": {"id": job}}).encode()
         with self._locked():
             if self._file.read(len(heading)) != heading:
-                self._file.truncate(0)
-                os.pwrite(fd, heading + _END, 0)
+                # Over the old text, whose room a full disk might not give back.
+                self._write_from(0, heading + _END, instead=b"[]")
+                self._file.truncate()
 
     def op(self, operation: Operation, ends: bool) -> None:
         """Named ops get a track each, and unnamed ones a track for their kind."""
@@ -73,11 +74,22 @@ class Timeline:
         text = "".join(f",\n{json.dumps(event)}" for event in events).encode() + _END
         try:
             with self._locked():
-                self._file.seek(-len(_END), os.SEEK_END)
-                while text:
-                    text = text[self._file.write(text) :]
+                self._write_from(self._file.seek(-len(_END), os.SEEK_END), text, instead=_END)
         except OSError as error:
             self._fail(error)
+
+    def _write_from(self, position: int, text: bytes, instead: bytes) -> None:
+        """Ends the file with `instead` if the text does not fit."""
+        self._file.seek(position)
+        try:
+            while text:
+                text = text[self._file.write(text) :]
+        except OSError:
+            with suppress(OSError):
+                self._file.seek(position)
+                self._file.write(instead)
+                self._file.truncate()
+            raise
 
     def _fail(self, error: OSError) -> None:
         self._failed = True

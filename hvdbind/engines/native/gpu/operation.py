@@ -89,7 +89,7 @@ class GpuOperation(TensorOperation):
         self.sources, self.targets = [], []
 
     def poll(self) -> bool:
-        if done := self.done:
+        if done := Operation.poll(self):
             self._order.hand_back(self.results)
         return done
 
