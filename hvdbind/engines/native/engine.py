@@ -48,6 +48,7 @@ class NativeEngine:
         endpoint = connection.endpoint
         self.name, self.place = connection.name, endpoint.place
         self.in_shared_memory = connection.in_shared_memory
+        self.secret = connection.secret
         self._progress = Progress(endpoint, limits, runs_by_itself)
         self._endpoint = endpoint
         self._job = launch.job if launch.agent else None  # which outlasts an elastic job's resets
