@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import functools
 import logging
-import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Callable, TypeVar
-
-import cloudpickle
 
 from hvdbind.bootstrap import settings
 from hvdbind.common import basics, job, membership
 from hvdbind.contract.errors import HorovodInternalError, HostsUpdatedInterrupt, ReplicasDiffer
 from hvdbind.training.replicas import DIFFERENCE
 from hvdbind.training.rounds import abandon_rounds
+from hvdbind.training.snapshots import LiveObjects, contents, refill, trace
 
 T = TypeVar("T")
 Translator = Callable[[], AbstractContextManager[object]]
 
 MOST_FRUITLESS_RESETS = 3
+_HELD = "what the holders hold"  # a key among the saved keywords
 
 _log = logging.getLogger("hvdbind")
 
@@ -87,8 +86,12 @@ class State:
 class ObjectState(State):
     """A State whose keywords become attributes.
 
-    They are saved by value, so a change within one is undone too.
+    They are saved by value, so a change within one is undone too. What a subclass restores in place,
+    such as a model, is never copied: references to it stay as they are. A list, a dict or a plain
+    object that holds such a reference when the state is made is also restored in place.
     """
+
+    _holders: Mapping[str, Any] = {}  # by their paths. A state pickled by version 0.1 has none.
 
     def __init__(
         self, bcast_object: Callable[[Any], Any], get_rank: Callable[[], int], **kwargs: Any
@@ -96,19 +99,38 @@ class ObjectState(State):
         super().__init__(bcast_object, get_rank)
         self._names = list(kwargs)
         self._set_attributes(kwargs)
+        live = LiveObjects(self._live_objects())
+        self._holders = {
+            path: value
+            for path, value in trace(kwargs, live.__contains__).items()
+            if value not in live and not isinstance(value, tuple)
+        }
         ObjectState.save(self)
 
     def save(self) -> None:
-        self._saved = cloudpickle.dumps({name: getattr(self, name) for name in self._names})
+        self._saved = self._links().save(self._values_to_save())
 
     def restore(self) -> None:
-        self._set_attributes(pickle.loads(self._saved))
+        values = self._links().load(self._saved)
+        for holder, held in values.pop(_HELD, ()):
+            refill(holder, held)
+        self._set_attributes(values)
 
     def sync(self) -> None:
-        ObjectState.save(self)
-        self._saved = self._bcast_object(self._saved)
+        self._saved = self._links().broadcast(self._values_to_save(), self._bcast_object)
         if self._rank():
             ObjectState.restore(self)
+
+    def _live_objects(self) -> dict[str, Any]:
+        """What a subclass restores in place, under names that are the same on every rank."""
+        return {}
+
+    def _links(self) -> LiveObjects:
+        return LiveObjects({**self._live_objects(), **self._holders})
+
+    def _values_to_save(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in self._names}
+        return {**values, _HELD: [(holder, contents(holder)) for holder in self._holders.values()]}
 
     def _set_attributes(self, values: dict[str, Any]) -> None:
         for name, value in values.items():

@@ -59,11 +59,12 @@ class GradientRule(NamedTuple):
         """Who trains together, in terms that a change of the job's size leaves alone."""
         return None if self.process_set is global_process_set else self.process_set.ranks
 
-    def add_up(self, framework: Framework, name: str | None, numbers: Sequence[int]) -> list[int]:
-        """Sums small numbers or flags over the ranks that train together."""
+    def add_up(self, framework: Framework, name: str | None, numbers: Any) -> Any:
+        """Sums int32 numbers over the ranks that train together. Only an array gives an array."""
         own = framework.from_numpy(np.array(numbers, np.int32))
         (counts,) = run(framework, Call(ALLREDUCE, name, self.process_set, Sum), [own])
-        return list(framework.to_numpy(counts).tolist())
+        totals = framework.to_numpy(counts)
+        return totals if isinstance(numbers, np.ndarray) else totals.tolist()
 
     def call(self, name: str | None) -> Call:
         factor = self.predivide
