@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.machinery
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy
@@ -21,6 +22,29 @@ OLDEST_VERSIONS = {
     "numpy": (1, 21),
 }
 TOO_NEW_FOR_MXNET = (1, 24)  # the NumPy that removed the aliases it uses
+
+
+@dataclass(frozen=True)
+class Minors:
+    """A run of minor versions, with both ends."""
+
+    first: tuple[int, int]
+    last: tuple[int, int]
+
+    def __contains__(self, version: object) -> bool:
+        return self.first <= parse_version(str(version))[:2] <= self.last
+
+    def __str__(self) -> str:
+        return "{}.{} to {}.{}".format(*self.first, *self.last)
+
+
+# Compiled collectives rest on a framework's private names and binary layouts, so they are used only
+# where `make versions` has run them. Every other version takes a plain path.
+KNOWN_INTERNALS = {
+    "torch": Minors((2, 10), (2, 16)),
+    "tensorflow": Minors((2, 18), (2, 22)),
+    "jax": Minors((0, 10), (0, 12)),
+}
 
 imported_frameworks: set[str] = set()
 

@@ -1,7 +1,8 @@
 """Our handler as a step of a function with `jit_compile=True`.
 
-All that this needs of TensorFlow's private names is here: the table of XLA's functions, and an op
-that takes a StableHLO module. The fence (naming.py) is the token that keeps the calls in order.
+All that this needs of TensorFlow's private names is here: the table of XLA's functions, an op
+that takes a StableHLO module, and the loader of saved functions. XLA hears of the handler only when
+a function needs it. The fence (naming.py) is the token that keeps the calls in order.
 """
 
 from __future__ import annotations
@@ -9,17 +10,19 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, wraps
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from hvdbind.common.basics import engine_name
+from hvdbind.common.extension import KNOWN_INTERNALS
 from hvdbind.contract.framework import Tensor
 from hvdbind.tensorflow import naming
 from hvdbind.xla import ffi
 
-TESTED_VERSIONS = "2.22"
+_VERSIONS = KNOWN_INTERNALS["tensorflow"]
+_IS_SUPPORTED = tf.__version__ in _VERSIONS
 _LIBRARY, _GET_API = "libtensorflow_cc.so.2", "_ZN3xla3ffi12GetXlaFfiApiEv"
 _MODULE_VERSION = 9
 _ELEMENTS = {
@@ -45,11 +48,10 @@ def obstacle() -> str | None:
         return "a GPU is visible, and hvdbind's collectives for XLA run only on the CPU"
     if not naming.has_program_order():
         return "a TF1 graph does not keep compiled collectives in order"
+    if not _IS_SUPPORTED:
+        return f"hvdbind's collectives for XLA need TensorFlow {_VERSIONS}, not {tf.__version__}"
     if not _register():
-        return (
-            f"TensorFlow {tf.__version__} does not let XLA call hvdbind, "
-            f"which is tested with {TESTED_VERSIONS}"
-        )
+        return f"this build of TensorFlow {tf.__version__} does not let XLA call hvdbind"
     return None
 
 
@@ -62,6 +64,25 @@ def _register() -> bool:
     except (OSError, AttributeError):
         return False
     return ffi.register_handler(get_api(), b"Host")
+
+
+def _register_on_loading() -> None:
+    """A saved function is not traced again, so nothing else would tell us that it needs XLA."""
+    from tensorflow.python.saved_model import function_deserialization as loader
+
+    load = loader.load_function_def_library
+
+    @wraps(load)
+    def load_and_register(library: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(_calls_us(node) for function in library.function for node in function.node_def):
+            _register()
+        return load(library, *args, **kwargs)
+
+    loader.load_function_def_library = load_and_register
+
+
+def _calls_us(node: Any) -> bool:
+    return node.op == "XlaCallModule" and f"@{ffi.TARGET}(".encode() in node.attr["module"].s
 
 
 def call(instruction: str, operands: Sequence[Tensor], results: Sequence[Result]) -> list[Tensor]:
@@ -155,4 +176,5 @@ def _row_major(ranks: Sequence[int]) -> str:
     return f"[{', '.join(orders)}]"
 
 
-_register()  # on import, since a saved function may need it
+if _IS_SUPPORTED:
+    _register_on_loading()

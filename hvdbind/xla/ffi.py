@@ -2,7 +2,7 @@
 
 A custom call has one attribute, an instruction, which names a Python function and its arguments.
 Its first operand and its first result are a token, which keeps the calls in the program's order.
-The structures below stop at the last field that we use.
+The structures below hold from version 0.1 of the interface, and stop at the last field that we use.
 """
 
 from __future__ import annotations
@@ -66,6 +66,9 @@ _HEADER = (("struct_size", c_size_t), ("extension", c_void_p))
 
 class _Version(Structure):
     _fields_ = (*_HEADER, ("major", c_int), ("minor", c_int))
+
+
+_FIRST_VERSION = _Version(ctypes.sizeof(_Version), None, 0, 1)  # whose query does not name it
 
 
 class _Text(Structure):
@@ -150,7 +153,8 @@ def _handle(address: int) -> int | None:
     try:
         query = frame.extension and _Extension.from_address(frame.extension)
         if query and query.type == _METADATA_QUERY:
-            query.metadata[0].version, query.metadata[0].traits = frame.api[0].version, 0
+            version = frame.api[0].version if frame.api else _FIRST_VERSION
+            query.metadata[0].version, query.metadata[0].traits = version, 0
             return None
         text = frame.attributes.items[0][0]
         handler = handler_of(ctypes.string_at(text.data, text.length))
