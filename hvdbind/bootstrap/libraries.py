@@ -10,6 +10,11 @@ from functools import cache
 
 from hvdbind.bootstrap import settings
 
+REMEDY = (
+    "The lightest way to span hosts is `pip install mpi4py mpich` on each of them. Elastic jobs, "
+    "Ray and Spark need Gloo, and so the CPU build of torch 2.1 or later, whatever you train with."
+)
+
 _VENDOR = """
 import mpi4py
 mpi4py.rc.initialize = False

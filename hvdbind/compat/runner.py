@@ -72,4 +72,4 @@ def run(
     flags += ["--blacklist-cooldown-range", *map(str, cooldown_range)] if cooldown_range else []
     flags += ["--verbose"] * bool(verbose)
     size = num_proc if np is None else np
-    return run_with(func, args, kwargs, size, executable or sys.executable, flags)
+    return run_with(func, args, kwargs, size, executable or sys.executable, flags, bool(use_mpi))

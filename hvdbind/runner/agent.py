@@ -5,7 +5,8 @@ secret. The input ends when the launcher is done, is killed or is cut off. Eithe
 the job is left here. The agent never waits to write, so it can always take an order.
 
 Each rank leads a process group, so that its children end with it. A descendant that leaves the
-group becomes the agent's own child once its parent ends, and is killed as such.
+group becomes the agent's own child once its parent ends, and is killed as such. If the agent
+itself is killed, the kernel ends the ranks: see `lifeline.py`.
 
 This module and those that it imports use only the standard library: see `start_agent.py`.
 """
@@ -17,6 +18,7 @@ import ctypes
 import io
 import json
 import os
+import resource
 import select
 import signal
 import sys
@@ -25,6 +27,7 @@ from collections.abc import Collection
 from typing import Any
 
 from hvdbind.bootstrap.cores import is_under_quota, usable_cores
+from hvdbind.bootstrap.descriptors import fill_standard_descriptors
 from hvdbind.bootstrap.launch import AGENT
 from hvdbind.runner.agent_server import AgentServer
 from hvdbind.runner.outbox import Outbox
@@ -35,6 +38,7 @@ POLL_SECONDS = 0.02
 REAP_SECONDS = 10
 READ_BYTES = 1 << 20  # all that a pipe can hold
 PR_SET_CHILD_SUBREAPER = 36
+ENOUGH_DESCRIPTORS = 1 << 16  # the agent holds six for each rank
 MARK = "hvdbind:"  # sets our lines apart from whatever a login script prints
 
 
@@ -138,6 +142,12 @@ class Agent:
         self, worker: int, command: list[str], variables: dict[str, str], cwd: str, stdin: int
     ) -> None:
         variables = {**variables, AGENT: self._server.address}
+        if not os.path.isdir(cwd):
+            problem = (
+                f"hvdrun: this host has no folder {cwd!a}, so the rank runs in {os.getcwd()!a}.\n"
+            )
+            self._emit("output", worker, 2, problem)
+            cwd = os.curdir
         try:
             self._ranks[worker] = RankProcess(command, variables, cwd, stdin)
         except OSError as error:
@@ -166,6 +176,9 @@ class Agent:
 
 
 def main(ignored: Collection[int]) -> None:
+    fill_standard_descriptors()
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, ENOUGH_DESCRIPTORS)), hard))
     # A scheduler may signal every process, and the ranks need their agent while they save. Unlike
     # SIG_IGN, a handler that does nothing is not inherited by them.
     for number in PASSED_ON:

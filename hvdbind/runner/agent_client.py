@@ -46,6 +46,9 @@ class AgentClient(Agent):
         """Never waits or fails. `events` tells of an agent that is gone."""
         self._orders.put(json.dumps(order).encode() + b"\n")
 
+    def has_orders_waiting(self) -> bool:
+        return bool(self._orders.backlog)
+
     def start(self, worker: int, variables: Mapping[str, str]) -> None:
         command, own, cwd, stdin = self._program
         stdin = subprocess.DEVNULL if worker else stdin

@@ -43,6 +43,10 @@ class Agent(ABC):
     def dismiss(self) -> None:
         """The agent then ends all that it has started."""
 
+    def has_orders_waiting(self) -> bool:
+        """Whether some have yet to leave this process."""
+        return False
+
     def reap(self, deadline: float) -> None:  # noqa: B027 (most have no process here)
         """The one method that waits: for a dismissed agent to end."""
 

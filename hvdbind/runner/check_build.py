@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.machinery import PathFinder
 
 import hvdbind
-from hvdbind.bootstrap import settings
+from hvdbind.bootstrap import libraries, settings
 from hvdbind.bootstrap.cores import usable_cores
+from hvdbind.runner import handover
 
 FRAMEWORKS = ("torch", "tensorflow", "mxnet", "jax", "numpy")
 ENGINES = {"native": "shm", "horovod": "horovod"}
@@ -42,8 +43,16 @@ def check_build() -> str:
     rows = [["", *ENGINES]]
     rows += [[f, *("no" if gaps[f, engine] else "yes" for engine in ENGINES)] for f in FRAMEWORKS]
     table = ["".join(f"{cell:12}" for cell in row).rstrip() for row in rows]
+    hosts = _across_hosts(has_gloo=not gaps["torch", "native"])
     reasons = [f"\n{gap}" for gap in dict.fromkeys(gaps.values()) if gap]
-    return "\n".join([f"hvdbind {hvdbind.__version__}\n", *table, *reasons])
+    return "\n".join([f"hvdbind {hvdbind.__version__}\n", *table, "", *hosts, *reasons])
+
+
+def _across_hosts(has_gloo: bool) -> list[str]:
+    found = {"gloo": has_gloo, "mpi": handover.has_mpi(settings.environment())}
+    serving = " or ".join(name for name, is_there in found.items() if is_there)
+    line = f"Several hosts on the native engine: {f'yes, with {serving}' if serving else 'no'}."
+    return [line] if has_gloo else [line, libraries.REMEDY]
 
 
 def _gap(cell: tuple[str, str]) -> str | None:

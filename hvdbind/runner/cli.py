@@ -10,8 +10,9 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
+from hvdbind.bootstrap.descriptors import fill_standard_descriptors
 from hvdbind.bootstrap.settings import HOROVOD_VERSION
-from hvdbind.runner import flags, handover, signals
+from hvdbind.runner import flags, foreign_launcher, handover, signals
 from hvdbind.runner.check_build import check_build
 from hvdbind.runner.flags import UsageError
 from hvdbind.runner.hosts import HERE
@@ -31,6 +32,7 @@ def horovodrun(arguments: Sequence[str] | None = None) -> int:
 
 
 def main(arguments: Sequence[str] | None = None, as_horovodrun: bool = False) -> int:
+    fill_standard_descriptors()
     for number in set(signals.PASSED_ON).difference(signals.ignored()):
         signal.signal(number, _outside_the_job)
     try:
@@ -51,8 +53,10 @@ def _launch(plan: Plan, program: str) -> int:
     if not shutil.which(program, path=path) and any(host.place == HERE for host in plan.hosts):
         hint = f" Try: python {program}" if program.endswith(".py") else ""
         raise UsageError(f"{program!r} is not on PATH, or is not an executable file.{hint}")
+    if plan.handover == "mpi":
+        return foreign_launcher.run(plan)
     if plan.handover:
-        command, environment = handover.command_for(plan)
+        command, environment, *_ = handover.invocation_for(plan)
         if plan.verbose:
             _say(f"handing over to {shlex.join(command)}")
         os.execve(command[0], command, environment)

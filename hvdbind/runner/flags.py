@@ -60,17 +60,17 @@ def _count(text: str, least: int = 1, most: float = MOST_SLOTS) -> int:
     return int(text)
 
 
-def _amount(text: str) -> float:
+def amount(text: str) -> float:
     try:
-        if 0 <= (amount := float(text)) < math.inf:
-            return int(amount) if amount.is_integer() else amount
+        if 0 <= (number := float(text)) < math.inf:
+            return int(number) if number.is_integer() else number
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"expected a number from 0 up, not {text!r}")
 
 
 def _mebibytes(text: str) -> int:
-    return int(_amount(text) * 2**20)
+    return int(amount(text) * 2**20)
 
 
 class Variable(NamedTuple):
@@ -85,23 +85,23 @@ class Variable(NamedTuple):
 VARIABLES = [
     Variable("fusion-threshold-mb", "FUSION_THRESHOLD", _mebibytes, "the most that is fused"),
     Variable("hierarchical-allreduce", "HIERARCHICAL_ALLREDUCE", None, "within each host first"),
-    Variable("gloo-timeout-seconds", "GLOO_TIMEOUT_SECONDS", _amount, "for a link that is dead"),
-    Variable("stall-check-warning-time-seconds", "STALL_CHECK_TIME_SECONDS", _amount, "report"),
-    Variable("stall-check-shutdown-time-seconds", "STALL_SHUTDOWN_TIME_SECONDS", _amount, "fail"),
+    Variable("gloo-timeout-seconds", "GLOO_TIMEOUT_SECONDS", amount, "for a link that is dead"),
+    Variable("stall-check-warning-time-seconds", "STALL_CHECK_TIME_SECONDS", amount, "report"),
+    Variable("stall-check-shutdown-time-seconds", "STALL_SHUTDOWN_TIME_SECONDS", amount, "fail"),
     Variable("timeline-filename", "TIMELINE", str, "write a trace for Perfetto"),
     Variable("timeline-mark-cycles", "TIMELINE_MARK_CYCLES", None),
-    Variable("cycle-time-ms", "CYCLE_TIME", _amount),
-    Variable("cache-capacity", "CACHE_CAPACITY", _amount),
+    Variable("cycle-time-ms", "CYCLE_TIME", amount),
+    Variable("cache-capacity", "CACHE_CAPACITY", amount),
     Variable("hierarchical-allgather", "HIERARCHICAL_ALLGATHER", None),
     Variable("torus-allreduce", "TORUS_ALLREDUCE", None),
     Variable("autotune", "AUTOTUNE", None),
     Variable("autotune-log-file", "AUTOTUNE_LOG", str),
-    Variable("autotune-warmup-samples", "AUTOTUNE_WARMUP_SAMPLES", _amount),
-    Variable("autotune-steps-per-sample", "AUTOTUNE_STEPS_PER_SAMPLE", _amount),
-    Variable("autotune-bayes-opt-max-samples", "AUTOTUNE_BAYES_OPT_MAX_SAMPLES", _amount),
-    Variable("autotune-gaussian-process-noise", "AUTOTUNE_GAUSSIAN_PROCESS_NOISE", _amount),
+    Variable("autotune-warmup-samples", "AUTOTUNE_WARMUP_SAMPLES", amount),
+    Variable("autotune-steps-per-sample", "AUTOTUNE_STEPS_PER_SAMPLE", amount),
+    Variable("autotune-bayes-opt-max-samples", "AUTOTUNE_BAYES_OPT_MAX_SAMPLES", amount),
+    Variable("autotune-gaussian-process-noise", "AUTOTUNE_GAUSSIAN_PROCESS_NOISE", amount),
     Variable("mpi-threads-disable", "MPI_THREADS_DISABLE", None),
-    Variable("num-nccl-streams", "NUM_NCCL_STREAMS", _amount),
+    Variable("num-nccl-streams", "NUM_NCCL_STREAMS", amount),
     Variable("thread-affinity", "THREAD_AFFINITY", str),
 ]
 _WITHOUT_EFFECT = [
@@ -131,7 +131,7 @@ def parser() -> Parser:
     add("--as-horovod", action="store_true", help="make `import horovod` give hvdbind")
     add("--torch-distributed", action="store_true", help="also set RANK, WORLD_SIZE and their kin")
     add("--config-file", metavar="YAML", help="defaults for the flags, in horovodrun's format")
-    add("--grace-period", type=_amount, metavar="SECONDS", help="to save after a signal (30)")
+    add("--grace-period", type=amount, metavar="SECONDS", help="to save after a signal (30)")
     add("-cb", "--check-build", action="store_true", help="show which engines serve each framework")
     add("-v", "--version", action="version", version=hvdbind.__version__)
     add("command", nargs=argparse.REMAINDER, help="the program and its arguments")
@@ -150,7 +150,7 @@ def _add_hosts(group: Any) -> None:
     add("-p", "--ssh-port", type=partial(_count, most=65535), metavar="PORT")
     add("-i", "--ssh-identity-file", metavar="FILE")
     add("--network-interface", "--network-interfaces", action="append", metavar="NAME,...")
-    add("--start-timeout", type=_amount, metavar="SECONDS", help="for reaching the hosts (30)")
+    add("--start-timeout", type=amount, metavar="SECONDS", help="for reaching the hosts (30)")
     add("--mpi-args", default="", metavar="TEXT", help="more arguments for mpiexec")
     add("--binding-args", default="", metavar="TEXT", help=argparse.SUPPRESS)
     add("--tcp", dest="NCCL_IB_DISABLE", action="store_const", const=1, help=argparse.SUPPRESS)
@@ -173,7 +173,7 @@ def _add_elastic(group: Any) -> None:
     add("--slots-per-host", type=slots, help="for a host that the script gives without slots")
     resets = partial(_count, least=0, most=math.inf)
     add("--reset-limit", type=resets, help="fail after more resets than this")
-    seconds = partial(add, type=_amount, metavar="SECONDS")
+    seconds = partial(add, type=amount, metavar="SECONDS")
     seconds("--elastic-timeout", help="how long to wait for enough ranks (600)")
     seconds("--blacklist-cooldown-range", nargs=2, help="when to try a failed slot again (never)")
 

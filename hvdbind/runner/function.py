@@ -7,26 +7,23 @@ belong to this user.
 from __future__ import annotations
 
 import pickle
-import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, Callable, NoReturn, TypeVar
 
 import cloudpickle
 
-from hvdbind.runner import handover
+from hvdbind.bootstrap.descriptors import fill_standard_descriptors
+from hvdbind.runner import foreign_launcher, handover
 from hvdbind.runner.agent_server import AgentServer
 from hvdbind.runner.backend import Backend
 from hvdbind.runner.hosts import HERE, assign
 from hvdbind.runner.options import make_plan, parse
 from hvdbind.runner.plan import Plan
-from hvdbind.runner.signals import Signals
 from hvdbind.runner.supervisor import supervise
 
 T = TypeVar("T")
 
-POLL_SECONDS = 0.05
 WORKER = "hvdbind.runner.worker"
 
 
@@ -55,9 +52,13 @@ def run_with(
     num_proc: int,
     python: str,
     flags: list[str],
+    prefers_mpi: bool = False,
 ) -> list[T]:
-    """`flags` are hvdrun's."""
+    """`flags` are hvdrun's. With `prefers_mpi`, mpiexec starts the ranks wherever it can."""
     plan, call = plan_for(fn, num_proc, python, flags), pickle_call(fn, args, kwargs, sys.path)
+    may_use_mpi = prefers_mpi and plan.engine == "auto" and _is_fixed_here(plan)
+    if may_use_mpi and handover.has_mpi(plan.environment):
+        plan = plan._replace(handover="mpi")
     return results_of(_hand_over(plan, call) if plan.handover else drive(plan, call))
 
 
@@ -66,6 +67,7 @@ def plan_for(fn: Callable[..., Any], num_proc: int, python: str, flags: list[str
         raise TypeError(f"run takes a function, not {fn!r}.")
     if not isinstance(num_proc, int) or num_proc < 1:
         raise ValueError(f"num_proc must be a whole number from 1 up, not {num_proc!r}.")
+    fill_standard_descriptors()
     return make_plan(parse([f"-np={num_proc}", *flags, python, "-m", WORKER]))
 
 
@@ -94,8 +96,12 @@ def results_of(outcomes: list[bytes | None]) -> list[Any]:
     return [pickle.loads(pickle.loads(outcome)[1]) for outcome in filter(None, outcomes)]
 
 
+def _is_fixed_here(plan: Plan) -> bool:
+    return not plan.elasticity and set(assign(plan.hosts, plan.size)) == {HERE}
+
+
 def _hand_over(plan: Plan, call: bytes) -> list[bytes | None]:
-    if plan.elasticity or set(assign(plan.hosts, plan.size)) != {HERE}:
+    if not _is_fixed_here(plan):
         raise ValueError(
             f"On the {plan.engine} engine a function runs as a fixed job on this host. "
             "Leave the engine at auto, or start a script with hvdrun."
@@ -103,17 +109,9 @@ def _hand_over(plan: Plan, call: bytes) -> list[bytes | None]:
     with AgentServer() as server:
         server.files["call"] = call
         worker = [*plan.command, server.address]
-        command, environment = handover.command_for(plan._replace(command=worker))
-        with Signals() as signals, subprocess.Popen(command, env=environment) as launcher:
-            while launcher.returncode is None:
-                with suppress(subprocess.TimeoutExpired):
-                    launcher.wait(POLL_SECONDS)
-                if number := signals.take():
-                    launcher.send_signal(number)
-                if signals.repeated:
-                    launcher.kill()
-    if status := launcher.returncode:
-        _raise(server.outcomes.values(), f"{command[0]} exited with status {status}.")
+        status = foreign_launcher.run(plan._replace(command=worker))
+    if status:
+        _raise(server.outcomes.values(), f"The {plan.handover} job ended with status {status}.")
     return [server.outcomes.get(rank) for rank in range(plan.size)]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import re
 import shlex
@@ -17,24 +16,26 @@ from typing import NamedTuple
 
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.cores import is_under_quota, usable_cores
-from hvdbind.runner import environment
+from hvdbind.bootstrap.libraries import mpi_vendor
+from hvdbind.runner import environment, padding
 from hvdbind.runner.hosts import HERE, Host, assign
 from hvdbind.runner.plan import Plan
 
-Command = tuple[list[str], dict[str, str]]  # with its environment
-
 ENGINES = ("horovod", "mpi")
 _STAND_IN = b"hvdbind.runner.cli"  # which the script of the stand-in's horovodrun imports
-
-_VENDOR = """
-import mpi4py
-mpi4py.rc.initialize = False
-from mpi4py import MPI
-print(MPI.get_vendor()[0])
-"""
+_TAG = rb"\[\d+,(\d+)\]<std[a-z]+>:"  # Open MPI's, which MPICH is told to write too
 
 
-def command_for(plan: Plan) -> Command:
+class Invocation(NamedTuple):
+    """How to run a launcher, and how to read its output."""
+
+    command: list[str]
+    environment: dict[str, str]
+    tag: re.Pattern[bytes] | None = None  # before each piece of a rank's output, with its number
+    filler: bytes = b""  # which is no part of the output
+
+
+def invocation_for(plan: Plan) -> Invocation:
     for host in plan.hosts:
         if host.is_ipv6:
             raise ValueError(
@@ -50,7 +51,7 @@ def _installed(name: str, variables: Mapping[str, str]) -> list[str]:
     return list(dict.fromkeys(filter(None, (shutil.which(name, path=f) for f in folders))))
 
 
-def _horovodrun(plan: Plan) -> Command:
+def _horovodrun(plan: Plan) -> Invocation:
     """The ranks keep the alias, which would break horovodrun."""
     found = _installed("horovodrun", plan.environment)
     if not (programs := [path for path in found if _STAND_IN not in Path(path).read_bytes()]):
@@ -61,7 +62,7 @@ def _horovodrun(plan: Plan) -> Command:
     base = environment.inherited(plan.environment)
     ranks = _with_variables({"PYTHONPATH": base.get("PYTHONPATH", ""), **plan.assignments}, plan)
     command = [programs[0], *plan.horovodrun_options, *ranks]
-    return command, settings.with_alias(base, False)
+    return Invocation(command, settings.with_alias(base, False))
 
 
 def _with_variables(variables: dict[str, str], plan: Plan) -> list[str]:
@@ -81,14 +82,15 @@ class _Mpiexec(NamedTuple):
 
 def _find_mpiexec(variables: Mapping[str, str]) -> _Mpiexec:
     """The one that belongs to mpi4py's library."""
-    vendor = _ask([sys.executable, "-c", _VENDOR], variables).strip()
-    if not vendor:
+    if not (vendor := mpi_vendor(variables)):
         raise FileNotFoundError(
             "The mpi engine needs mpi4py and an MPI library. Run: pip install mpi4py mpich"
         )
     is_open_mpi = vendor == "Open MPI"
     for program in _installed("mpiexec", variables):
-        version = _ask([program, "--version"], variables)
+        version = subprocess.run(
+            [program, "--version"], env=variables, capture_output=True, text=True
+        ).stdout
         if is_open_mpi == ("Open MPI" in version or "OpenRTE" in version):
             return _Mpiexec(program, version, is_open_mpi)
     raise FileNotFoundError(f"mpi4py uses {vendor}, whose mpiexec is not on PATH. Add its folder.")
@@ -96,23 +98,15 @@ def _find_mpiexec(variables: Mapping[str, str]) -> _Mpiexec:
 
 def has_mpi(variables: Mapping[str, str]) -> bool:
     try:
-        return bool(importlib.util.find_spec("mpi4py") and _find_mpiexec(variables))
+        return bool(_find_mpiexec(variables))
     except FileNotFoundError:
         return False
 
 
-def _mpiexec(plan: Plan) -> Command:
-    program, version, is_open_mpi = _find_mpiexec(plan.environment)
+def _mpiexec(plan: Plan) -> Invocation:
+    mpiexec = _find_mpiexec(plan.environment)
     plan = plan._replace(command=_with_variables(plan.assignments, plan))
-    if plan.log_folder and not (is_open_mpi and re.search(r"\) [1-4]\.", version)):
-        # Only Open MPI up to 4 copies output both to the console and to a rank's folder.
-        tee = [sys.executable, "-m", "hvdbind.runner.tee", os.path.abspath(plan.log_folder)]
-        plan = plan._replace(command=[*tee, *plan.command], log_folder=None)
-    return (_open_mpi if is_open_mpi else _hydra)(program, plan, *_layout(plan))
-
-
-def _ask(command: list[str], variables: Mapping[str, str]) -> str:
-    return subprocess.run(command, env=variables, capture_output=True, text=True).stdout
+    return (_open_mpi if mpiexec.is_open_mpi else _hydra)(mpiexec, plan, *_layout(plan))
 
 
 def _layout(plan: Plan) -> tuple[str, dict[str, str]]:
@@ -129,7 +123,7 @@ def _layout(plan: Plan) -> tuple[str, dict[str, str]]:
     }
 
 
-def _open_mpi(program: str, plan: Plan, hosts: str, variables: dict[str, str]) -> Command:
+def _open_mpi(mpiexec: _Mpiexec, plan: Plan, hosts: str, variables: dict[str, str]) -> Invocation:
     # As variables, so that --mpi-args can override them.
     defaults = {"hwloc_base_binding_policy": "none", "rmaps_base_mapping_policy": "slot"}
     if plan.ssh_options:
@@ -137,23 +131,27 @@ def _open_mpi(program: str, plan: Plan, hosts: str, variables: dict[str, str]) -
     if names := ",".join(settings.interfaces(plan.environment)):
         defaults.update(btl_tcp_if_include=names, oob_tcp_if_include=names)
     options = ["--allow-run-as-root", "--oversubscribe", "--tag-output", "-n", str(plan.size)]
-    options += ["--timestamp-output"] * plan.timestamps
-    options += ["--output-filename", str(plan.log_folder)] * bool(plan.log_folder)
     if hosts:
         options += ["-H", hosts]
         options += [
             word for name in environment.for_other_hosts(variables) for word in ("-x", name)
         ]
     variables = {**{f"OMPI_MCA_{name}": value for name, value in defaults.items()}, **variables}
-    return [program, *options, *plan.mpi_options, *plan.command], variables
+    command = [mpiexec.path, *options, *plan.mpi_options]
+    if not re.search(r"\) [1-4]\.", mpiexec.version):
+        return Invocation([*command, *plan.command], variables, re.compile(_TAG + b" ?"))
+    command += [sys.executable, "-I", "-S", padding.__file__, *plan.command]
+    return Invocation(command, variables, re.compile(_TAG), padding.FILLER)
 
 
-def _hydra(program: str, plan: Plan, hosts: str, variables: dict[str, str]) -> Command:
+def _hydra(mpiexec: _Mpiexec, plan: Plan, hosts: str, variables: dict[str, str]) -> Invocation:
     """MPICH's launcher, and that of its relatives. It passes every variable on."""
-    options = ["-prepend-rank", "-n", str(plan.size), *["-hosts", hosts] * bool(hosts)]
+    options = ["-prepend-pattern", "[0,%r]<stdout>:", "-n", str(plan.size)]
+    options += ["-hosts", hosts] * bool(hosts)
     if names := settings.interfaces(plan.environment):
         options += ["-iface", names[0]]
         variables = {"FI_TCP_IFACE": names[0], "UCX_NET_DEVICES": ",".join(names), **variables}
     if plan.ssh_options:
         variables = {"HYDRA_LAUNCHER_EXTRA_ARGS": shlex.join(plan.ssh_options), **variables}
-    return [program, *options, *plan.mpi_options, *plan.command], variables
+    command = [mpiexec.path, *options, *plan.mpi_options, *plan.command]
+    return Invocation(command, variables, re.compile(_TAG))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import importlib.util
+import logging
 import math
 import re
 import shlex
 import sys
-from argparse import Namespace
-from collections.abc import Sequence
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 
-from hvdbind.bootstrap import settings
+from hvdbind.bootstrap import libraries, settings
 from hvdbind.runner import flags, handover, lsf
 from hvdbind.runner.flags import UsageError
 from hvdbind.runner.hosts import Host, assign, only_here, parse_hosts, read_hosts
@@ -18,6 +19,9 @@ from hvdbind.runner.plan import Elasticity, Plan
 
 GRACE_SECONDS = 30
 
+_FOR_ELASTIC_JOBS = (
+    "max_np", "slots_per_host", "reset_limit", "elastic_timeout", "blacklist_cooldown_range",
+)  # fmt: skip
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 
 
@@ -53,11 +57,11 @@ def make_plan(options: Namespace, as_horovodrun: bool = False) -> Plan:
         spread = len(set(assign(hosts, options.num_proc))) > 1
         spread = spread or (bool(elasticity) and len({host.place for host in hosts}) > 1)
     environment = _environment(options, _engine(options, spread, bool(elasticity)))
-    default_timeout = float(environment.get("HOROVOD_START_TIMEOUT") or 30)
     engine = environment[settings.ENGINE]
     launcher = engine if engine in handover.ENGINES else None
     if prefers_mpi and engine == "auto" and not elasticity and handover.has_mpi(environment):
         launcher = "mpi"
+    _mention_idle_flags(options, bool(elasticity), launcher)
     with_variables = [sys.executable, "-m", "hvdbind.runner.torch_variables"]
     return Plan(
         command=with_variables * options.torch_distributed + options.command,
@@ -66,7 +70,7 @@ def make_plan(options: Namespace, as_horovodrun: bool = False) -> Plan:
         hosts=hosts,
         environment=environment,
         ssh_options=_ssh_options(options),
-        start_timeout=options.start_timeout or default_timeout,
+        start_timeout=options.start_timeout or seconds_in("HOROVOD_START_TIMEOUT", 30, environment),
         grace_period=GRACE_SECONDS if options.grace_period is None else options.grace_period,
         mpi_options=shlex.split(f"{options.binding_args} {options.mpi_args}"),
         horovodrun_options=_for_horovodrun(options, hosts),
@@ -76,6 +80,34 @@ def make_plan(options: Namespace, as_horovodrun: bool = False) -> Plan:
         elasticity=elasticity,
         handover=launcher,
     )
+
+
+def seconds_in(name: str, default: float, environment: Mapping[str, str]) -> float:
+    """A time limit that a variable may set."""
+    try:
+        return flags.amount(environment[name]) if environment.get(name) else default
+    except ArgumentTypeError as error:
+        raise ValueError(f"{name}: {error}.") from None
+
+
+def elastic_seconds(environment: Mapping[str, str]) -> float:
+    """How long an elastic job waits for enough workers, unless an argument says."""
+    return seconds_in("HOROVOD_ELASTIC_TIMEOUT", 600, environment)
+
+
+def _mention_idle_flags(options: Namespace, is_elastic: bool, launcher: str | None) -> None:
+    """horovodrun accepts these where they mean nothing, so its command lines must still run."""
+    needs = {
+        "--min-np or --host-discovery-script": () if is_elastic else _FOR_ELASTIC_JOBS,
+        "--mpi": () if launcher else ("mpi_args", "binding_args"),
+        "a job that hvdrun starts itself, as with --gloo": ("grace_period",) if launcher else (),
+    }
+    for need, names in needs.items():
+        for name in names:
+            if vars(options)[name] not in (None, ""):
+                logging.getLogger("hvdbind").warning(
+                    "hvdrun: --%s has no effect here. It needs %s.", name.replace("_", "-"), need
+                )
 
 
 def _take_allocation(options: Namespace, even_with_a_size: bool) -> None:
@@ -109,7 +141,9 @@ def _elasticity(options: Namespace) -> Elasticity | None:
     cooldown = options.blacklist_cooldown_range
     if cooldown and cooldown[0] > cooldown[1]:
         raise UsageError("--blacklist-cooldown-range takes the shortest time, then the longest")
-    timeout = 600 if options.elastic_timeout is None else options.elastic_timeout
+    timeout = options.elastic_timeout
+    if timeout is None:
+        timeout = elastic_seconds({**settings.environment(), **options.assignments})
     script, slots = options.host_discovery_script, options.slots_per_host or 1
     return Elasticity(least, most, script, slots, timeout, options.reset_limit, cooldown)
 
@@ -128,19 +162,18 @@ def _engine(options: Namespace, spread: bool, elastic: bool) -> str:
     if options.library and options.engine not in (None, "auto", options.library):
         raise UsageError(f"--{options.library} contradicts --engine {options.engine}")
     engine = options.library or engine
-    has = importlib.util.find_spec
-    if engine == "auto" and spread and not elastic and not has("torch") and has("mpi4py"):
+    has_gloo = libraries.has_gloo()
+    if engine == "auto" and spread and not (elastic or has_gloo) and find_spec("mpi4py"):
         return "mpi"
     if engine == "mpi" and elastic:
         raise UsageError("MPI cannot survive a lost rank, so an elastic job needs another engine")
     if engine == "shm" and spread and not options.host_discovery_script:
         raise UsageError("the shm engine spans one host. Leave the engine at auto")
     needs_gloo = engine == "gloo" or (engine == "auto" and spread)
-    if needs_gloo and not has("torch") and not options.host_discovery_script:
+    if needs_gloo and not has_gloo and not options.host_discovery_script:
         raise UsageError(
-            "this job needs Gloo, which comes with torch, whatever framework you train with. "
-            "Install the CPU build of torch 2.1 or later, which leaves TensorFlow's CUDA libraries "
-            "alone, or mpi4py for a job of fixed size. One host needs neither those nor --gloo"
+            "this job needs Gloo, which comes with torch, or else MPI. One host needs neither, "
+            f"without --gloo. {libraries.REMEDY}"
         )
     return engine
 

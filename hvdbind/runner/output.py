@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import codecs
 import io
+import logging
 import os
 import re
+import selectors
 import threading
 import time
 from collections.abc import Iterator
@@ -18,8 +21,10 @@ from hvdbind.runner.outbox import Outbox
 
 HOLD_SECONDS = 0.1  # how long the start of a line waits for its end
 TAIL_BYTES = 4096
+PIPE_BYTES = 1 << 20  # all that a pipe can hold
 UNREAD_SECONDS = 1.0  # after which a job that is ending gives up on the reader
 
+_UNWRITABLE = "cannot write the ranks' output: %s. The job goes on without it."
 _PIECE = re.compile(rb"[^\r\n]*(?:\r?\n|\r)|[^\r\n]+")
 
 
@@ -28,19 +33,39 @@ def piped_to(stream: IO[str]) -> Iterator[int]:
     """A descriptor whose lines go to a stream that may have none, such as a notebook's."""
 
     def copy() -> None:
-        with open(reading, errors="replace", newline="") as lines:
-            for line in lines:
-                stream.write(line)
-                stream.flush()
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        with open(reading, "rb", 0) as pipe, selectors.PollSelector() as selector:
+            selector.register(pipe, selectors.EVENT_READ)
+            while True:
+                # A process that was forked meanwhile may hold the pipe open for ever.
+                is_last = written.is_set()
+                if selector.select(0 if is_last else HOLD_SECONDS):
+                    data = pipe.read(PIPE_BYTES)
+                    show(decoder.decode(data, final=not data))
+                    is_last = is_last or not data
+                if is_last:
+                    return
+
+    def show(text: str) -> None:
+        try:
+            encoding = getattr(stream, "encoding", None) or "utf-8"
+            stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            stream.flush()
+        except Exception as error:
+            if not failed.is_set():
+                logging.getLogger("hvdbind").warning(f"hvdbind: {_UNWRITABLE}", error)
+            failed.set()
 
     reading, writing = os.pipe()
+    written, failed = threading.Event(), threading.Event()
     copier = threading.Thread(target=copy, name="hvdbind output", daemon=True)
     copier.start()
     try:
         yield writing
     finally:
         os.close(writing)
-        copier.join(UNREAD_SECONDS)  # a process that was forked meanwhile may hold the pipe
+        written.set()
+        copier.join()
 
 
 class _Screen:
@@ -119,6 +144,7 @@ class Relay:
         out = _Screen(output[0])
         self._screens = {1: out, 2: out if os.path.sameopenfile(*output) else _Screen(output[1])}
         self._sources: dict[tuple[int, int], _Source] = {}
+        self._unlabelled = {target: _Source("", self._screens[target], False) for target in STREAMS}
         self._own = _Source("hvdrun: ", self._screens[2], False)
         self._warned: set[str] = set()
         self.last_to_complain: int | None = None
@@ -132,10 +158,16 @@ class Relay:
                 self._logs[rank, target] = LogFile(path, partial(self._warn, "logs"))
 
     def feed(self, rank: int, target: int, data: bytes) -> None:
+        if (rank, target) not in self._sources:  # mpiexec may start more than it was asked for
+            self.add(rank)
         self._sources[rank, target].feed(data)
         if (rank, target) in self._logs:
             self._logs[rank, target].append(data)
         self.last_to_complain = rank if target == 2 else self.last_to_complain
+
+    def feed_unlabelled(self, target: int, data: bytes) -> None:
+        """Another launcher's own text."""
+        self._unlabelled[target].feed(data)
 
     def is_full(self) -> bool:
         """Whether the ranks should wait for a reader that has fallen behind."""
@@ -160,17 +192,16 @@ class Relay:
         self._own.feed(os.fsencode(text) + b"\n")
 
     def release(self) -> None:
-        for source in self._sources.values():
+        for source in (*self._sources.values(), *self._unlabelled.values()):
             source.release(older_than=HOLD_SECONDS)
         self._check_writes()
 
     def _check_writes(self) -> None:
         if (error := self._screens[1].outbox.error) and not self.is_broken():
-            text = f"cannot write the ranks' output: {error.strerror}. The job goes on without it."
-            self._warn("stdout", text)
+            self._warn("stdout", _UNWRITABLE % error.strerror)
 
     def end_lines(self) -> None:
-        for source in self._sources.values():
+        for source in (*self._sources.values(), *self._unlabelled.values()):
             source.end_line()
 
     def is_drained(self) -> bool:

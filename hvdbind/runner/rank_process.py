@@ -11,10 +11,11 @@ import signal
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from hvdbind.runner.lifeline import Lifeline
 from hvdbind.runner.signals import ECHO_SECONDS, ENDING
 
 _BY_AN_ENDING_SIGNAL = {status for number in ENDING for status in (-number, 128 + number)}
@@ -37,16 +38,23 @@ def processes(pattern: str = "[0-9]*") -> Iterator[ProcessInfo]:
 
 class RankProcess:
     def __init__(self, command: list[str], variables: dict[str, str], cwd: str, stdin: int) -> None:
-        self._process = subprocess.Popen(
-            command,
-            bufsize=0,
-            env={**os.environ, **variables},
-            cwd=cwd if os.path.isdir(cwd) else None,
-            stdin=stdin,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-        )
+        with ExitStack() as stack:
+            # The program may be in a group of its own, as when a script runs it under `timeout`.
+            lifelines = [stack.enter_context(closing(Lifeline())) for _ in ("leader", "program")]
+            self._process = subprocess.Popen(
+                command,
+                bufsize=0,
+                env={**os.environ, **variables},
+                cwd=cwd,
+                stdin=stdin,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=[lifeline.descriptor for lifeline in lifelines],
+                start_new_session=True,
+            )
+            self._lifelines = stack.pop_all()
+        leaders_lifeline, self._programs_lifeline = lifelines
+        leaders_lifeline.tie(-self._process.pid)
         assert self._process.stdout and self._process.stderr
         self.pid = self._process.pid
         self.pipes = {1: self._process.stdout, 2: self._process.stderr}  # those still open
@@ -59,17 +67,21 @@ class RankProcess:
         """The first to speak is the program, and not a child that it starts later."""
         if pid != self._program and not self._live_program():
             self._program = pid
+            if program := self._live_program():
+                self._programs_lifeline.tie(-program.group)
 
-    def _live_program(self) -> int | None:
+    def _live_program(self) -> ProcessInfo | None:
         found = processes(str(self._program)) if self._program else ()
-        return next((p.pid for p in found if p.is_alive and p.session == self.pid), None)
+        return next((p for p in found if p.is_alive and p.session == self.pid), None)
 
     def _group_is_alive(self) -> bool:
         return any(process.is_alive and process.group == self.pid for process in processes())
 
     def signal_group(self, number: int) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, number)
+        program = self._live_program()
+        for group in {self.pid, program.group if program else self.pid}:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(group, number)
 
     def pass_on(self, number: int) -> None:
         """Spares the program's children: torch raises when a DataLoader's worker is signalled."""
@@ -79,7 +91,7 @@ class RankProcess:
             self.signal_group(number)
         else:
             # A script that runs the program must end too, or it would go on to its next command.
-            for pid in {program or self.pid, *[self.pid] * ending}:
+            for pid in {program.pid if program else self.pid, *[self.pid] * ending}:
                 with suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, number)
         if ending:
@@ -106,4 +118,5 @@ class RankProcess:
 
     def reap(self) -> None:
         self.signal_group(signal.SIGKILL)
+        self._lifelines.close()
         self._process.wait()

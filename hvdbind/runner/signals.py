@@ -36,7 +36,8 @@ class Signals:
     """Notes the signals that arrive during a job, for its main loop to act on.
 
     The caller's own handlers still run: at once for SIGUSR1 and SIGUSR2, and after the job for a
-    signal that ends it. Python lets only the main thread catch signals, so elsewhere none is noted.
+    signal that ends it. Ctrl-Z is noted as SIGTSTP, unless the caller has a handler for it. Python
+    lets only the main thread catch signals, so elsewhere none is noted.
     """
 
     def __init__(self) -> None:
@@ -53,6 +54,8 @@ class Signals:
                 if handler not in (signal.SIG_IGN, None):  # None is a handler outside Python
                     self._handlers[number] = handler
                     signal.signal(number, self._note)
+            if signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
+                self._handlers[signal.SIGTSTP] = signal.signal(signal.SIGTSTP, self._note)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -64,6 +67,12 @@ class Signals:
     def take(self) -> int | None:
         """The next one to pass on."""
         return self._untaken.popleft() if self._untaken else None
+
+    def suspend(self) -> None:
+        """Stops this process as Ctrl-Z would have, and returns when it is continued."""
+        signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, self._note)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if number not in ENDING:

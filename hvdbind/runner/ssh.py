@@ -74,7 +74,7 @@ class Ssh:
     def wait(self, agents: Sequence[_HostAgent], seconds: float) -> list[AgentClient]:
         ready, limit = readable(agents, seconds), self._plan.start_timeout
         for agent in agents:
-            if not agent.cores and time.monotonic() - agent.started > limit:
+            if not (agent.cores or agent in ready) and time.monotonic() - agent.started > limit:
                 agent.fail(f"no answer in {limit:g} s, which is --start-timeout.")
         return ready
 

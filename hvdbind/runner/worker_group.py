@@ -159,9 +159,27 @@ class WorkerGroup:
 
     def _pass_signals_on(self) -> None:
         while number := self._signals.take():
-            self._pass_on(number, signal.Signals(number).name)
+            if number == signal.SIGTSTP:
+                self._suspend()
+            else:
+                self._pass_on(number, signal.Signals(number).name)
         if self.relay.is_broken() and not self.is_ending:
             self._pass_on(signal.SIGTERM, "the reader of the output has ended")
+
+    def _suspend(self) -> None:
+        """The ranks get SIGSTOP, since the kernel drops SIGTSTP in a session with no shell."""
+        running = [worker.number for worker in self.workers if worker.status is None]
+        for number in running:
+            self.signal(number, signal.SIGSTOP)
+        began = time.monotonic()
+        while any(a.has_orders_waiting() for a in self._agents) and (
+            time.monotonic() < began + STOP_SECONDS
+        ):
+            time.sleep(POLL_SECONDS / 10)
+        self._signals.suspend()
+        self._grace_ends += time.monotonic() - began
+        for number in running:
+            self.signal(number, signal.SIGCONT)
 
     def _pass_on(self, number: int, cause: str) -> None:
         for agent in self._agents:

@@ -1,11 +1,13 @@
 """The launcher, as its users meet it."""
 
+import os
 import signal
 import sys
 
+import psutil
 import pytest
 
-from harness.programs import HVDRUN, eventually, is_alive
+from harness.programs import HVDRUN, eventually, is_alive, launcher
 from hvdbind.bootstrap.cores import usable_cores
 
 ECHO = "import os, sys; print(os.environ['HOROVOD_RANK'], os.environ['HOROVOD_SIZE'], sys.argv[1:])"
@@ -83,11 +85,47 @@ def test_a_failure_stops_the_other_ranks_and_their_children(programs):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
 def test_a_signal_to_the_launcher_ends_everything(programs, number):
-    launcher = programs.start(LINGERING_JOB)
+    job = programs.start(LINGERING_JOB)
     eventually(lambda: len(list(programs.folder.glob("*.ids"))) == 2)
-    launcher.send_signal(number)
-    programs.finish(launcher, status=-number if number == signal.SIGKILL else 128 + number)
+    job.send_signal(number)
+    programs.finish(job, status=-number if number == signal.SIGKILL else 128 + number)
     assert_nothing_is_left(programs.folder)
+
+
+# `timeout` puts the program into a process group of its own.
+UNDER_TIMEOUT = ["sh", "-c", 'touch $$.pid; timeout 100 "$@"; sleep 100', "sh"]
+COUNTING = """
+    import os, pathlib, time, numpy as np, hvdbind.numpy as hvd
+    hvd.init()
+    pathlib.Path(f"{os.getpid()}.pid").touch()
+    while not hvd.allreduce(np.array(int(os.path.exists("enough"))), op=hvd.Max):
+        assert (hvd.allreduce(np.full(99_999, hvd.rank() + 1), op=hvd.Sum) == 3).all()
+        time.sleep(0.01)
+    """
+
+
+def test_the_ranks_end_with_an_agent_that_is_killed(programs):
+    job = programs.start([*HVDRUN, "-np", "2", *UNDER_TIMEOUT, *programs.script(COUNTING)])
+    programs.pids(4)
+    (agent,) = psutil.Process(job.pid).children()
+    everyone = [process.pid for process in agent.children(recursive=True)]
+    agent.kill()
+    assert "lost the connection to localhost" in programs.finish(job, None).stderr
+    eventually(lambda: not any(map(is_alive, everyone)), seconds=5)
+
+
+def test_ctrl_z_stops_the_ranks_and_fg_continues_them(programs):
+    as_a_shell_does = "import os, sys; os.setpgid(0, 0); os.execvp(sys.argv[1], sys.argv[1:])"
+    command = [*launcher(programs.engine, 2), *programs.script(COUNTING)]
+    job = programs.start([sys.executable, "-c", as_a_shell_does, *command])
+    everyone = list(map(psutil.Process, [job.pid, *programs.pids(2)]))
+    for _ in range(2):
+        os.killpg(job.pid, signal.SIGTSTP)
+        eventually(lambda: all(p.status() == psutil.STATUS_STOPPED for p in everyone))
+        os.killpg(job.pid, signal.SIGCONT)
+        eventually(lambda: all(p.status() != psutil.STATUS_STOPPED for p in everyone))
+    (programs.folder / "enough").touch()
+    programs.finish(job)
 
 
 def test_the_cause_is_named_last_even_if_its_victims_exit_sooner(programs):
@@ -117,4 +155,5 @@ def test_check_build_gives_a_reason_and_a_fix_for_each_gap(programs):
     rows = [line.split() for line in report.splitlines()]
     assert ["numpy", "yes", "no"] in rows and ["torch", "no", "no"] in rows
     assert "but 1.4.0 is installed" in report and "pip install" in report
+    assert "The lightest way to span hosts is `pip install mpi4py mpich`" in report
     assert "No engine can serve" not in report and "HOROVOD_WITH" not in report

@@ -2,12 +2,14 @@
 
 import re
 import socket
+import sys
 
 import pytest
 
 from harness.programs import HVDRUN
 from hvdbind.runner.hosts import decode_hosts, parse_hosts
 
+INIT = [sys.executable, "-c", "import hvdbind.numpy as hvd; hvd.init()"]
 CONFIG = """\ufeff# as horovodrun reads it\r
 params:\r
     fusion_threshold_mb: &size 32   \r
@@ -143,6 +145,21 @@ def test_what_is_past_a_limit_is_refused(programs, case):
 
 
 def test_the_log_level_is_honoured(programs):
-    program = programs.script("import hvdbind.numpy as hvd; hvd.init()")
-    ran = programs.run([*HVDRUN, "-np", "2", "--log-level", "INFO", *program])
+    ran = programs.run([*HVDRUN, "-np", "2", "--log-level", "INFO", *INIT])
     assert "rank 1 of 2, on the shm engine" in ran.stderr
+
+
+def test_a_flag_that_means_nothing_here_is_mentioned(programs):
+    flags = ["-np", "1", "--max-np", "2", "--mpi-args=-x A"]
+    said = programs.run([*HVDRUN, *flags, "true"]).stderr
+    assert "--max-np has no effect here. It needs --min-np" in said and "It needs --mpi." in said
+    assert not programs.run(
+        [*HVDRUN, *flags[:-1], "--min-np", "1", "--grace-period=1", *INIT]
+    ).stderr
+
+
+def test_horovods_variable_limits_the_wait_for_slots(programs):
+    command = [*HVDRUN, "-np", "2", "--host-discovery-script", "echo localhost", "true"]
+    assert "after 0.1 s" in programs.run(command, 1, HOROVOD_ELASTIC_TIMEOUT="0.1").stderr
+    said = programs.run(command, 1, HOROVOD_ELASTIC_TIMEOUT="soon").stderr
+    assert "HOROVOD_ELASTIC_TIMEOUT: expected a number" in said

@@ -1,0 +1,34 @@
+"""Has the kernel kill a process or a group when this process ends, even if it ends by SIGKILL."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import signal
+from contextlib import suppress
+
+FIRST_DESCRIPTOR = 10  # shell scripts reuse the lower ones
+
+
+class Lifeline:
+    """A pipe that signals its target when its writing end closes, which only this process holds.
+
+    The signal is sent as long as any process has the reading end, so a child must inherit it.
+    """
+
+    def __init__(self) -> None:
+        reading, self._writing = os.pipe()
+        self.descriptor = fcntl.fcntl(reading, fcntl.F_DUPFD_CLOEXEC, FIRST_DESCRIPTOR)
+        os.close(reading)
+        fcntl.fcntl(self.descriptor, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_ASYNC)
+
+    def tie(self, target: int) -> None:
+        """`target` is a process id or, as for `os.kill`, that of a group with a minus sign."""
+        with suppress(ProcessLookupError):
+            fcntl.fcntl(self.descriptor, fcntl.F_SETOWN, target)
+
+    def close(self) -> None:
+        """Kills what is left of the target."""
+        os.close(self._writing)
+        os.close(self.descriptor)
