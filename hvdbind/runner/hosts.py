@@ -159,7 +159,7 @@ def _is_here(name: str) -> bool:
         return True
     with suppress(OSError, UnicodeError):  # ssh may know a name that the resolver does not
         found = {
-            socket.getnameinfo(endpoint, socket.NI_NUMERICHOST)[0]  # type: ignore[arg-type]
+            socket.getnameinfo(endpoint, socket.NI_NUMERICHOST)[0]
             for *_, endpoint in socket.getaddrinfo(name, None)
         }
         return any(map(_is_loopback, found)) or not found.isdisjoint(own_addresses())

@@ -90,11 +90,6 @@ def seconds_in(name: str, default: float, environment: Mapping[str, str]) -> flo
         raise ValueError(f"{name}: {error}.") from None
 
 
-def elastic_seconds(environment: Mapping[str, str]) -> float:
-    """How long an elastic job waits for enough workers, unless an argument says."""
-    return seconds_in("HOROVOD_ELASTIC_TIMEOUT", 600, environment)
-
-
 def _mention_idle_flags(options: Namespace, is_elastic: bool, launcher: str | None) -> None:
     """horovodrun accepts these where they mean nothing, so its command lines must still run."""
     needs = {
@@ -143,7 +138,8 @@ def _elasticity(options: Namespace) -> Elasticity | None:
         raise UsageError("--blacklist-cooldown-range takes the shortest time, then the longest")
     timeout = options.elastic_timeout
     if timeout is None:
-        timeout = elastic_seconds({**settings.environment(), **options.assignments})
+        variables = {**settings.environment(), **options.assignments}
+        timeout = seconds_in("HOROVOD_ELASTIC_TIMEOUT", 600, variables)
     script, slots = options.host_discovery_script, options.slots_per_host or 1
     return Elasticity(least, most, script, slots, timeout, options.reset_limit, cooldown)
 

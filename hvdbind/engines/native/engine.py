@@ -25,8 +25,11 @@ from hvdbind.engines.native.signature import Signature
 
 def feature(transport: str, query: str) -> Any:
     """A library is enabled where the job uses it, and built wherever it could serve one."""
-    is_installed = {"gloo_built": libraries.has_gloo, "mpi_built": libraries.has_mpi}.get(query)
-    return query.startswith(f"{transport}_") or bool(is_installed and is_installed())
+    return (
+        query.startswith(f"{transport}_")
+        or (query == "gloo_built" and libraries.has_gloo())
+        or (query == "mpi_built" and libraries.has_mpi())
+    )
 
 
 class NativeEngine:
