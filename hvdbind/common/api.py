@@ -4,7 +4,8 @@ A binding exports these methods as its functions, and writes its own where Horov
 that framework differs.
 
 A trailing underscore writes the result into the input. An `_async` form returns a handle for
-`poll` and `synchronize`. A `grouped_` form treats several tensors as one op.
+`poll` and `synchronize`. A `grouped_` form treats several tensors as one op. As in Horovod, torch's
+autograd sees neither the async forms nor those in place.
 """
 
 from __future__ import annotations
@@ -77,6 +78,9 @@ class Collectives(Generic[T]):
         and the result by `postscale_factor`. `compression` shrinks the tensor while it travels.
         Every member of `process_set` must make the call. Ops pair up by `name`, and unnamed ones by
         their order.
+
+        In torch the gradient is an allreduce with the same `op`, as in Horovod. That is the true
+        one only for Average and Sum, so detach the input of any other.
 
         Raises ValueError or TypeError for a bad argument, and HorovodInternalError if the ranks'
         arguments differ or a member has left the job.
@@ -193,14 +197,24 @@ class Collectives(Generic[T]):
         return issue(self._start(call, tensors, in_place=True))
 
     def allgather(
-        self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
+        self,
+        tensor: T,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+        *,
+        exact_gradient: bool = False,
     ) -> T:
         """Returns the ranks' tensors joined along the first dimension, in order of rank.
 
         That dimension may differ between ranks. `name`, `process_set` and the errors are those of
         `allreduce`, and a scalar is a ValueError.
+
+        Over N ranks, torch passes back 1/N of the true gradient, as Horovod does, unless
+        `exact_gradient` is given. That has no effect in JAX, whose gradient is always the true one,
+        or in NumPy, which has none.
         """
-        return self._apply(Call(ALLGATHER, name, process_set), [tensor])[0]
+        call = Call(ALLGATHER, name, process_set, exact_gradient=exact_gradient)
+        return self._apply(call, [tensor])[0]
 
     def allgather_async(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
@@ -216,9 +230,12 @@ class Collectives(Generic[T]):
         tensors: Sequence[T],
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
+        *,
+        exact_gradient: bool = False,
     ) -> tuple[T, ...]:
         """As `allgather`, but takes a list of `tensors` as one op and returns a tuple."""
-        return tuple(self._apply(Call(ALLGATHER, name, process_set), tensors))
+        call = Call(ALLGATHER, name, process_set, exact_gradient=exact_gradient)
+        return tuple(self._apply(call, tensors))
 
     def grouped_allgather_async(
         self,
@@ -238,13 +255,20 @@ class Collectives(Generic[T]):
         root_rank: int,
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
+        *,
+        exact_gradient: bool = False,
     ) -> T:
         """Returns a new tensor with the values that `tensor` has on `root_rank`.
 
         That is a global rank, even within a process set. Every rank passes the same shape and
         dtype. `name`, `process_set` and the errors are those of `allreduce`.
+
+        Over N ranks, torch passes back 1/N of the true gradient, as Horovod does, unless
+        `exact_gradient` is given. Other frameworks treat that as they do in `allgather`.
         """
-        call = Call(BROADCAST, name, process_set, root_rank=root_rank)
+        call = Call(
+            BROADCAST, name, process_set, root_rank=root_rank, exact_gradient=exact_gradient
+        )
         return self._apply(call, [tensor])[0]
 
     def broadcast_(
@@ -325,13 +349,21 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
+        *,
+        exact_gradient: bool = False,
     ) -> T:
         """Reduces like `allreduce`, and returns only this rank's share of the rows.
 
         The lowest ranks get any extra rows. The arguments and errors are those of `allreduce`,
         except that `op` cannot be Adasum and a scalar is a ValueError.
+
+        Over N ranks, torch passes back N times the true gradient, as Horovod does, unless
+        `exact_gradient` is given. Other frameworks treat that as they do in `allgather`.
         """
-        call = Call(REDUCESCATTER, name, process_set, op, None, prescale_factor, postscale_factor)
+        scales = prescale_factor, postscale_factor
+        call = Call(
+            REDUCESCATTER, name, process_set, op, None, *scales, exact_gradient=exact_gradient
+        )
         return self._reduce(call, [tensor], compression)[0]
 
     def reducescatter_async(
@@ -359,9 +391,14 @@ class Collectives(Generic[T]):
         process_set: ProcessSet = global_process_set,
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
+        *,
+        exact_gradient: bool = False,
     ) -> list[T]:
         """As `reducescatter`, but takes a list of `tensors` as one op and returns a list."""
-        call = Call(REDUCESCATTER, name, process_set, op, None, prescale_factor, postscale_factor)
+        scales = prescale_factor, postscale_factor
+        call = Call(
+            REDUCESCATTER, name, process_set, op, None, *scales, exact_gradient=exact_gradient
+        )
         return self._reduce(call, tensors, compression)
 
     def grouped_reducescatter_async(

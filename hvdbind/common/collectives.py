@@ -27,6 +27,8 @@ class Call(NamedTuple):
     postscale: float = 1.0
     root_rank: Any = None
     splits: Any = None
+    exact_gradient: bool = False  # and not Horovod's, as gradients.py explains
+    structure: str = ""  # how the tensors are nested, which the ranks must agree on
     hints: Mapping[str, Any] = MappingProxyType({})
 
 

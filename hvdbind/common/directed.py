@@ -121,7 +121,7 @@ def gather(
 
 def scatter(
     place: Place, tensor: Tensor, root_rank: int, splits: Any, name: str | None,
-    process_set: ProcessSet, blocking: bool, wants_gradient: bool = False,
+    process_set: ProcessSet, blocking: bool, wants_gradient: bool,
 ) -> tuple[Handle, list[Description]]:  # fmt: skip
     """Also returns a list, which has the description of the root's tensor once the op is done."""
     channel, heard = _rooted(SCATTER, name, process_set), []
@@ -147,7 +147,7 @@ def scatter(
 
 def send(
     place: Place, tensor: Tensor, dest_rank: int, name: str | None,
-    process_set: ProcessSet, blocking: bool,
+    process_set: ProcessSet, blocking: bool, wants_gradient: bool,
 ) -> Handle:  # fmt: skip
     rank = job.in_order().place.rank
     channel = _between(rank, _parse_peer("dest_rank", dest_rank, process_set), name, process_set)
@@ -158,21 +158,23 @@ def send(
         )
 
     with channel.telling_peers(not name):
-        own = _describe(place.framework, tensor, False)
+        own = _describe(place.framework, tensor, wants_gradient)
         return _after_description(place, channel, own, rank, move, blocking)
 
 
 def recv(
     place: Place, source_rank: int, name: str | None, process_set: ProcessSet, blocking: bool
-) -> Handle:
+) -> tuple[Handle, list[Description]]:
+    """Also returns a list, which has the description of the sender's tensor once the op is done."""
     rank, source = job.in_order().place.rank, _parse_peer("source_rank", source_rank, process_set)
-    channel = _between(source, rank, name, process_set)
+    channel, heard = _between(source, rank, name, process_set), []
 
     def move(data: Channel, description: Description) -> Handle:
+        heard.append(description)
         call, target = Call(BROADCAST, root_rank=source), place.empty(description.spec)
         return data.start(place.framework, call, [target], source, True, blocking)
 
-    return _after_description(place, channel, None, source, move, blocking)
+    return _after_description(place, channel, None, source, move, blocking), heard
 
 
 def _parse_peer(argument: str, value: Any, process_set: ProcessSet) -> int:

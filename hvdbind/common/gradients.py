@@ -1,13 +1,18 @@
-"""Horovod's rules for differentiating a collective, whatever the framework."""
+"""The rules for differentiating a collective, whatever the framework.
+
+The exact gradient is that of the sum of all ranks' losses, so beside an optimizer that averages it
+trains as one process would. Horovod's differs by a factor, to which its programs are tuned. Over N
+ranks it is 1/N of the exact one for allgather and broadcast, and N times it for reducescatter.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Callable, NoReturn
 
 from hvdbind.common import job
 from hvdbind.common.collectives import Call
-from hvdbind.common.process_sets import own_members
+from hvdbind.common.process_sets import ProcessSet, members_of
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import (
     ALLGATHER,
@@ -20,24 +25,44 @@ from hvdbind.contract.ops import (
 )
 
 
-class Calculus(Protocol):
-    """What the rules need of a framework. Row counts may be symbolic."""
+class Calculus:
+    """What the rules need of a framework. In a graph, any number may be a tensor."""
 
     def apply(self, call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
         """A collective that is itself differentiable."""
+        raise NotImplementedError
 
     def vector(self, counts: Sequence[Any]) -> Tensor:
         """One row of integers, shaped (1, n)."""
+        raise NotImplementedError
 
-    def offsets(self, counts: Tensor, member: int) -> Sequence[Any]:
+    def offsets(self, counts: Tensor, member: Any) -> Sequence[Any]:
         """The column sums of the rows of `counts` before `member`."""
+        raise NotImplementedError
 
-    def take_rows(self, tensor: Tensor, start: Any, rows: Any) -> Tensor: ...
+    def take_rows(self, tensor: Tensor, start: Any, rows: Any) -> Tensor:
+        raise NotImplementedError
 
     def pad_rows(self, tensor: Tensor, rows: Any) -> Tensor:
         """The tensor with zeros added at the end, up to `rows` rows."""
+        raise NotImplementedError
 
-    def zeros_like(self, tensor: Tensor) -> Tensor: ...
+    def zero_unless(self, condition: Any, tensor: Tensor) -> Tensor:
+        """The zeros still depend on the tensor, or this rank would drop an op that peers await."""
+        raise NotImplementedError
+
+    def scale(self, tensor: Tensor, factor: Any) -> Tensor:
+        return tensor * factor
+
+    def is_root(self, root_rank: int) -> Any:
+        return job.current().place.rank == root_rank
+
+    def member(self, process_set: ProcessSet) -> Any:
+        """This rank's place within the set."""
+        return members_of(process_set).ranks.index(job.current().place.rank)
+
+    def size(self, process_set: ProcessSet) -> Any:
+        return len(members_of(process_set).ranks)
 
 
 def backward(
@@ -47,27 +72,44 @@ def backward(
 
     The ops go by `call.name` with suffixes, or are unnamed if that is None.
     """
-    ranks, rank = own_members(call.process_set).ranks, job.current().place.rank
+    process_set, exact = call.process_set, call.exact_gradient
 
     def apply(kind: str, tensors: Sequence[Tensor], part: str = "", **options: Any) -> list[Tensor]:
         name = call.name and f"{call.name}.gradient{part}"
-        return calculus.apply(Call(kind, name, call.process_set, **options), tensors)
+        back = Call(kind, name, process_set, exact_gradient=exact, **options)
+        return calculus.apply(back, tensors)
 
     if call.kind == ALLREDUCE:
         options = {key: getattr(call, key) for key in ("op", "average", "prescale", "postscale")}
         return apply(ALLREDUCE, grads, **options)
     if call.kind == BROADCAST:
-        averages = apply(ALLREDUCE, grads)
-        return averages if rank == call.root_rank else [calculus.zeros_like(g) for g in averages]
+        totals = apply(ALLREDUCE, grads, op=Sum if exact else Average)
+        is_root = calculus.is_root(call.root_rank)
+        return [calculus.zero_unless(is_root, total) for total in totals]
     if call.kind == ALLGATHER:
-        averages = apply(ALLREDUCE, grads)
+        totals = apply(ALLREDUCE, grads, op=Sum if exact else Average)
         (counts,) = apply(ALLGATHER, [calculus.vector(rows)], ".rows")
-        starts = calculus.offsets(counts, ranks.index(rank))
-        return list(map(calculus.take_rows, averages, starts, rows))
+        starts = calculus.offsets(counts, calculus.member(process_set))
+        return list(map(calculus.take_rows, totals, starts, rows))
     if call.kind == ALLTOALL:
         return [calculus.pad_rows(apply(ALLTOALL, grads, splits=received)[0], rows[0])]
-    op = Average if call.op is None else call.op
-    if op not in (Average, Sum):
-        raise NotImplementedError(f"reducescatter has no gradient for {OP_NAMES[op]}.")
-    factor = call.prescale * call.postscale * (len(ranks) if op == Sum else 1)
-    return apply(ALLGATHER, [grad * factor for grad in grads])
+    factor = _reducescatter_factor(calculus, call)
+    return apply(ALLGATHER, [calculus.scale(grad, factor) for grad in grads])
+
+
+def _reducescatter_factor(calculus: Calculus, call: Call) -> Any:
+    op, factor = Average if call.op is None else call.op, call.prescale * call.postscale
+    if op == Average:
+        return factor / calculus.size(call.process_set) if call.exact_gradient else factor
+    if op == Sum:
+        return factor if call.exact_gradient else factor * calculus.size(call.process_set)
+    raise NotImplementedError(f"reducescatter has no gradient for {OP_NAMES[op]}.")
+
+
+def refusal(message: str) -> Callable[..., NoReturn]:
+    """A backward rule for an op that has no true gradient. Only a pass that needs one fails."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise NotImplementedError(message)
+
+    return refuse

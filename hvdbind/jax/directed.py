@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from hvdbind.common.directed_api import Backward, DirectedOps
+from hvdbind.common.directed_api import NO_GRADIENT_OF_A_MESSAGE, Backward, DirectedOps
 from hvdbind.contract.framework import Tensor
 from hvdbind.jax.adapter import JAX, as_array, to_devices
 from hvdbind.jax.internals import is_tracing
@@ -28,6 +28,11 @@ class _JaxOps(DirectedOps[Tensor]):
 
     def _give(self, result: Any, like: Any) -> Tensor:
         return to_devices([result], [None if isinstance(like, jax.core.Tracer) else like])[0]
+
+    def _sending(self, tensor: Any) -> None:
+        """The receiver's trace knows nothing of this one, so it could not object."""
+        if isinstance(tensor, jax.core.Tracer):
+            NO_GRADIENT_OF_A_MESSAGE()
 
     def _track(self, result: Tensor, tensor: Any, wanted: bool, backward: Backward) -> Tensor:
         if not isinstance(tensor, jax.core.Tracer):

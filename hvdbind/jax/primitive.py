@@ -43,7 +43,7 @@ def apply(call: Call, arrays: Sequence[Tensor], rows: Sequence[int] | None = Non
     shapes = result_shapes(checked, [array.shape for array in arrays], rows)
     plain = Call(
         call.kind, call.name, call.process_set, checked.op, None,
-        checked.prescale, checked.postscale, checked.root, hints=_NO_HINTS,
+        checked.prescale, checked.postscale, checked.root, exact_gradient=True, hints=_NO_HINTS,
     )  # fmt: skip
     results = _collective.bind(
         *arrays,
@@ -100,7 +100,7 @@ def _transpose(cotangents: Sequence[Any], *inputs: Any, call: Call, **_: Any) ->
     return [grad if linear else None for grad, linear in zip(found, is_linear)]
 
 
-class Calculus:
+class Calculus(gradients.Calculus):
     def __init__(self, gathered_rows: Sequence[int] | None = None) -> None:
         self._rows = gathered_rows
 
@@ -119,8 +119,8 @@ class Calculus:
     def pad_rows(self, tensor: Tensor, rows: int) -> Tensor:
         return jnp.pad(tensor, [(0, rows - len(tensor)), *[(0, 0)] * (tensor.ndim - 1)])
 
-    def zeros_like(self, tensor: Tensor) -> Tensor:
-        return jnp.zeros_like(tensor)
+    def zero_unless(self, condition: bool, tensor: Tensor) -> Tensor:
+        return jnp.where(condition, tensor, 0)
 
 
 def _batch(

@@ -6,15 +6,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdbind.common.directed_api import Backward, DirectedOps
+from hvdbind.common.directed_api import NO_GRADIENT_OF_A_MESSAGE, Backward, DirectedOps
 from hvdbind.contract.framework import Tensor
 from hvdbind.tensorflow.adapter import TENSORFLOW, to_tensor
 from hvdbind.tensorflow.errors import as_tensorflow_errors
-from hvdbind.tensorflow.gradients import Calculus, as_tensors
+from hvdbind.tensorflow.gradients import Calculus, as_tensors, is_on_a_tape, with_gradient
 
 
 class _TensorFlowOps(DirectedOps[Tensor]):
     _errors = staticmethod(as_tensorflow_errors)
+    _last_sent: Tensor = None  # a scalar that a tape takes for a function of that message
 
     def _take(self, tensor: Any) -> Any:
         if not tf.executing_eagerly():
@@ -27,6 +28,9 @@ class _TensorFlowOps(DirectedOps[Tensor]):
     def _give(self, result: Any, like: Any) -> Tensor:
         return to_tensor(result)
 
+    def _wants_gradient(self, tensor: Any) -> bool:
+        return tf.is_tensor(tensor) and is_on_a_tape(as_tensors([tensor]))
+
     def _track(self, result: Tensor, tensor: Any, wanted: bool, backward: Backward) -> Tensor:
         """A tape knows by itself whether it wants a gradient."""
         if not (tf.is_tensor(tensor) and (result.dtype.is_floating or result.dtype.is_complex)):
@@ -35,7 +39,16 @@ class _TensorFlowOps(DirectedOps[Tensor]):
         def gradient(grad: Tensor) -> Any:
             return backward(Calculus(), tf.convert_to_tensor(grad))
 
-        return tf.custom_gradient(lambda _: (result, gradient))(tf.convert_to_tensor(tensor))
+        return with_gradient(result, as_tensors([tensor]), gradient)
+
+    def _sending(self, tensor: Any) -> None:
+        if self._wants_gradient(tensor):
+            self._last_sent = self._track(tf.zeros([]), tensor, True, NO_GRADIENT_OF_A_MESSAGE)
+
+    def _received(self, result: Tensor, wanted: bool) -> Tensor:
+        """A tape only follows paths to its own sources, and a message that left is such a path."""
+        source = self._last_sent if wanted else None
+        return self._track(result, source, wanted, NO_GRADIENT_OF_A_MESSAGE)
 
 
 ops = _TensorFlowOps(TENSORFLOW)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
-from typing import Any
+from contextlib import suppress
+from typing import Any, Callable
 
 import tensorflow as tf
+from tensorflow.python.eager.record import should_record_backprop
 
 from hvdbind.common import gradients
 from hvdbind.common.collectives import Call
+from hvdbind.common.process_sets import ProcessSet, members_of
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
 from hvdbind.tensorflow import compiled, eager, graph
-from hvdbind.tensorflow.place_ops import fixing_the_place
+from hvdbind.tensorflow.place_ops import rank_op, size_op
 from hvdbind.tensorflow.tracing import as_written, compiled_like_forward, is_compiled
 
 
@@ -58,14 +60,24 @@ def differentiable(call: Call, values: Sequence[Tensor]) -> list[Tensor]:
             dense = [
                 tf.zeros_like(r) if g is None else tf.convert_to_tensor(g) for g, r, _ in triples
             ]
-            placing = nullcontext if call.kind in (ALLREDUCE, ALLTOALL) else fixing_the_place
-            with compiled_like_forward(was_compiled), placing():
+            with compiled_like_forward(was_compiled):
                 found = gradients.backward(calculus, call, dense, rows, received)
             return [grad if _has_gradient(x) else None for grad, x in zip(found, inputs)]
 
         return results, backward
 
     return list(tf.custom_gradient(collective)(*tensors))
+
+
+def is_on_a_tape(values: Sequence[Any]) -> bool:
+    return bool(should_record_backprop(list(filter(_has_gradient, values))))
+
+
+def with_gradient(results: Any, sources: Sequence[Tensor], backward: Callable[..., Any]) -> Any:
+    """Eager results that exist already, as a function of `sources` with the gradient `backward`."""
+    if not is_on_a_tape(sources):
+        return results
+    return tf.custom_gradient(lambda *_: (results, backward))(*sources)
 
 
 def _rows_of(tensor: Tensor) -> Any:
@@ -77,8 +89,8 @@ def _has_gradient(tensor: Any) -> bool:
     return isinstance(tensor, tf.Tensor) and (tensor.dtype.is_floating or tensor.dtype.is_complex)
 
 
-class Calculus:
-    """Each result truly uses its input, or a rank's graph would lose an op that peers await."""
+class Calculus(gradients.Calculus):
+    """A graph looks up its rank and size when it runs, as a reset or a saved copy changes them."""
 
     def __init__(self, gathered_rows: Sequence[Any] | None = None) -> None:
         self._rows = gathered_rows
@@ -89,7 +101,7 @@ class Calculus:
     def vector(self, counts: Sequence[Tensor]) -> Tensor:
         return tf.stack(counts)[None]
 
-    def offsets(self, counts: Tensor, member: int) -> list[Tensor]:
+    def offsets(self, counts: Tensor, member: Tensor) -> list[Tensor]:
         return list(tf.unstack(tf.cumsum(counts, exclusive=True)[member]))
 
     def take_rows(self, tensor: Tensor, start: Tensor, rows: Tensor) -> Tensor:
@@ -103,5 +115,19 @@ class Calculus:
         padding = tf.zeros(tf.concat([[rows - shape[0]], shape[1:]], 0), tensor.dtype)
         return tf.concat([tensor, padding], 0)
 
-    def zeros_like(self, tensor: Tensor) -> Tensor:
-        return tensor - tensor
+    def zero_unless(self, condition: Tensor, tensor: Tensor) -> Tensor:
+        return tf.where(condition, tensor, tf.zeros_like(tensor))
+
+    def scale(self, tensor: Tensor, factor: Any) -> Tensor:
+        return tensor * tf.cast(tf.convert_to_tensor(factor, tf.float64), tensor.dtype)
+
+    def is_root(self, root_rank: int) -> Tensor:
+        return tf.equal(rank_op(), int(root_rank))
+
+    def member(self, process_set: ProcessSet) -> Tensor:
+        members, rank = members_of(process_set), rank_op()
+        return tf.math.count_nonzero(tf.less(members.ranks, rank)) if members.id else rank
+
+    def size(self, process_set: ProcessSet) -> Any:
+        members = members_of(process_set)
+        return len(members.ranks) if members.id else tf.cast(size_op(), tf.float64)

@@ -15,6 +15,8 @@ from hvdbind.common import *  # noqa: F403 (programs also reach these names thro
 from hvdbind.common import collectives
 from hvdbind.common.api import Collectives
 from hvdbind.common.collectives import Call
+from hvdbind.common.gradients import refusal
+from hvdbind.common.handles import Collecting
 from hvdbind.common.handles import poll as poll
 from hvdbind.common.handles import synchronize as synchronize
 from hvdbind.common.process_sets import ProcessSet, global_process_set
@@ -34,7 +36,7 @@ from hvdbind.tensorflow import eager, graph
 from hvdbind.tensorflow.adapter import TENSORFLOW
 from hvdbind.tensorflow.compression import Compression
 from hvdbind.tensorflow.errors import as_tensorflow_errors
-from hvdbind.tensorflow.gradients import as_tensors, differentiable, plain
+from hvdbind.tensorflow.gradients import as_tensors, differentiable, plain, with_gradient
 from hvdbind.tensorflow.place_ops import *  # noqa: F403
 from hvdbind.tensorflow.reductions import Devices, reduce_dense, reduce_mixed
 
@@ -51,7 +53,15 @@ class _TensorFlowCollectives(Collectives[Tensor]):
                 "Handles are for eager code. In a graph, call the blocking form: "
                 "ops that do not depend on each other overlap by themselves."
             )
-        return eager.start(call, as_tensors(tensors), _variables(tensors) if in_place else ())
+        inputs = as_tensors(tensors)
+        if in_place:
+            return eager.start(call, inputs, _variables(tensors))
+        refuse = refusal(
+            f"An async {call.kind} has no gradient. Call the blocking form, or apply "
+            "tf.stop_gradient to the input."
+        )
+        handle = eager.start(call, inputs)
+        return Collecting(handle, lambda results: with_gradient(results, inputs, refuse))
 
 
 def _variables(values: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -105,6 +115,9 @@ def allreduce(
     tensor while it travels. Every member of `process_set` must make the call. Ops pair up by
     `name`, and unnamed ones by their order. In a graph a name includes its name scope, unless
     `ignore_name_scope`. `device_dense` and `device_sparse` place the ops of the Horovod engine.
+
+    The gradient is an allreduce with the same `op`, as in Horovod. That is the true one only for
+    Average and Sum, so apply `tf.stop_gradient` to the input of any other.
 
     Raises InvalidArgumentError for a bad argument, or ValueError while tracing, and
     FailedPreconditionError if the ranks' arguments differ or a member has left the job.
@@ -160,10 +173,13 @@ def reducescatter(
     ignore_name_scope: bool = False,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    *,
+    exact_gradient: bool = False,
 ) -> Tensor:
     """Reduces like `allreduce`, and returns only this rank's share of the rows.
 
-    The lowest ranks get any extra rows, and `op` cannot be Adasum.
+    The lowest ranks get any extra rows, and `op` cannot be Adasum. Over N ranks it passes back N
+    times the true gradient, as Horovod does, unless `exact_gradient` is given.
     """
     call = Call(
         REDUCESCATTER,
@@ -173,6 +189,7 @@ def reducescatter(
         None,
         prescale_factor,
         postscale_factor,
+        exact_gradient=exact_gradient,
         hints=_scoping(ignore_name_scope),
     )
     return reduce_dense(call, [tensor], compression, device_dense)[0]
@@ -188,6 +205,8 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
     name: str | None = None,
     ignore_name_scope: bool = False,
+    *,
+    exact_gradient: bool = False,
 ) -> list[Tensor]:
     """As `reducescatter`, but takes a list of `tensors` as one op and returns a list."""
     call = Call(
@@ -198,6 +217,7 @@ def grouped_reducescatter(
         None,
         prescale_factor,
         postscale_factor,
+        exact_gradient=exact_gradient,
         hints=_scoping(ignore_name_scope),
     )
     return [] if is_empty(tensors) else reduce_dense(call, tensors, compression, device_dense)
@@ -208,12 +228,16 @@ def allgather(
     name: str | None = None,
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
+    *,
+    exact_gradient: bool = False,
 ) -> Tensor:
     """Returns the ranks' tensors joined along the first dimension, which may differ.
 
-    The other arguments and the errors are those of `allreduce`.
+    Over N ranks it passes back 1/N of the true gradient, as Horovod does, unless `exact_gradient`
+    is given. The other arguments and the errors are those of `allreduce`.
     """
-    return grouped_allgather([tensor], name, ignore_name_scope, process_set)[0]
+    arguments = name, ignore_name_scope, process_set
+    return grouped_allgather([tensor], *arguments, exact_gradient=exact_gradient)[0]
 
 
 def grouped_allgather(
@@ -221,11 +245,13 @@ def grouped_allgather(
     name: str | None = None,
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
+    *,
+    exact_gradient: bool = False,
 ) -> list[Tensor]:
     """As `allgather`, but takes a list of `tensors` as one op and returns a list."""
-    return differentiable(
-        Call(ALLGATHER, name, process_set, hints=_scoping(ignore_name_scope)), tensors
-    )
+    hints = _scoping(ignore_name_scope)
+    call = Call(ALLGATHER, name, process_set, exact_gradient=exact_gradient, hints=hints)
+    return differentiable(call, tensors)
 
 
 def broadcast(
@@ -234,13 +260,21 @@ def broadcast(
     name: str | None = None,
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
+    *,
+    exact_gradient: bool = False,
 ) -> Tensor:
     """Returns the values that `tensor` has on the global rank `root_rank`.
 
-    The other arguments and the errors are those of `allreduce`.
+    Over N ranks it passes back 1/N of the true gradient, as Horovod does, unless `exact_gradient`
+    is given. The other arguments and the errors are those of `allreduce`.
     """
     call = Call(
-        BROADCAST, name, process_set, root_rank=root_rank, hints=_scoping(ignore_name_scope)
+        BROADCAST,
+        name,
+        process_set,
+        root_rank=root_rank,
+        exact_gradient=exact_gradient,
+        hints=_scoping(ignore_name_scope),
     )
     return differentiable(call, [tensor])[0]
 

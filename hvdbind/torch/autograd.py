@@ -62,7 +62,7 @@ def backward(call: Call, grads: Sequence[Tensor], rows: list[int], received: Any
     return gradients.backward(Calculus(), call, grads, rows, received)
 
 
-class Calculus:
+class Calculus(gradients.Calculus):
     apply = staticmethod(differentiable)
 
     def vector(self, counts: Sequence[int]) -> Tensor:
@@ -80,5 +80,5 @@ class Calculus:
             torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor
         )
 
-    def zeros_like(self, tensor: Tensor) -> Tensor:
-        return torch.zeros_like(tensor)
+    def zero_unless(self, condition: bool, tensor: Tensor) -> Tensor:
+        return tensor if condition else tensor.masked_fill(tensor.new_ones((), dtype=torch.bool), 0)

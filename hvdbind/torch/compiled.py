@@ -29,16 +29,20 @@ class _Arguments(NamedTuple):
     prescale: float
     postscale: float
     root_rank: int | None
+    exact_gradient: bool
     member: int
     members: int
 
     def call(self, splits: Tensor | None = None) -> Call:
-        return Call(self.kind, self.name, stored_sets.restore(self.ranks), *self[3:-2], splits)
+        return Call(
+            self.kind, self.name, stored_sets.restore(self.ranks), self.op, self.average,
+            self.prescale, self.postscale, self.root_rank, splits, self.exact_gradient,
+        )  # fmt: skip
 
 
 _SCHEMA = (
     "str kind, str? name, int[]? ranks, int? op, bool? average, float prescale, float postscale, "
-    "int? root_rank, int member, int members"
+    "int? root_rank, bool exact_gradient, int member, int members"
 )
 
 
@@ -49,7 +53,8 @@ def apply(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     return _collective(  # type: ignore[no-any-return]
         list(tensors), None if splits is None else torch.as_tensor(splits),
         call.kind, call.name, stored_sets.store(process_set), call.op, call.average,
-        call.prescale, call.postscale, call.root_rank, process_set.rank(), process_set.size(),
+        call.prescale, call.postscale, call.root_rank, call.exact_gradient,
+        process_set.rank(), process_set.size(),
     )  # fmt: skip
 
 

@@ -46,9 +46,30 @@ class _Tracked(torch.autograd.Function):
         return ctx.backward_rule(Calculus(), grad), None, None
 
 
+class _Message(Tensor):
+    """A received tensor whose gradient is refused, until the program takes charge of it.
+
+    A pipeline does so with `recv(...).requires_grad_()`, and later sends `grad` back by itself.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        self.__class__ = Tensor  # type: ignore[assignment]
+        return self.detach_().requires_grad_(mode)
+
+    requires_grad = property(Tensor.requires_grad.__get__, requires_grad_)  # type: ignore[assignment]
+
+
 class _TorchOps(DirectedOps[Tensor]):
     def _place(self) -> directed.Place:
         return _Place()
+
+    def _received(self, result: Tensor, wanted: bool) -> Tensor:
+        message = super()._received(result, wanted)
+        if message.requires_grad:
+            message.__class__ = _Message
+        return message
 
     def _wants_gradient(self, tensor: Any) -> bool:
         return torch.is_grad_enabled() and getattr(tensor, "requires_grad", False)

@@ -1,10 +1,12 @@
 """send, recv, reduce, gather and scatter."""
 
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 
+from harness.gradients import gradient_of
 from harness.inputs import await_poll, dtypes, everyone, process_sets, whole_numbers
 
 with_pairs = pytest.mark.min_ranks(2)
@@ -67,15 +69,15 @@ def test_a_send_ends_only_once_the_peer_has_posted_its_recv(hvd, fw):
         fw.check(hvd.recv(0), [1])
 
 
+def in_form(hvd, form, kind, *arguments, **options):
+    if form == "blocking":
+        return getattr(hvd, kind)(*arguments, **options)
+    return hvd.synchronize(getattr(hvd, f"{kind}_async")(*arguments, **options))
+
+
 @pytest.mark.parametrize("form", ["blocking", "async"])
 def test_reduce_gather_and_scatter(hvd, fw, form):
-    rank, size = hvd.rank(), hvd.size()
-
-    def call(kind, *arguments, **options):
-        if form == "blocking":
-            return getattr(hvd, kind)(*arguments, **options)
-        return hvd.synchronize(getattr(hvd, f"{kind}_async")(*arguments, **options))
-
+    rank, size, call = hvd.rank(), hvd.size(), partial(in_form, hvd, form)
     values, fewest = everyone(hvd, (2 * size + 1, 2)), int(fw.name == "mxnet")
     for root in {0, size - 1}:
         own = fw.tensor(values[rank])
@@ -148,35 +150,80 @@ def test_horovod_names_the_native_engine_for_a_pair_that_is_no_set(hvd):
         hvd.recv((hvd.rank() + 1) % hvd.size())
 
 
-def gradient_of(fw, function, tensor):
+def constant(fw, tensor):
     if fw.name == "jax":
-        return fw.jax.grad(lambda x: function(x).sum())(tensor)
-    if fw.name == "tensorflow":
-        with fw.tf.GradientTape() as tape:
-            tape.watch(tensor)
-            result = function(tensor)
-        return tape.gradient(result, tensor, unconnected_gradients="zero")
-    function(tensor.requires_grad_()).sum().backward()
-    return tensor.detach() * 0 if tensor.grad is None else tensor.grad
+        return fw.jax.lax.stop_gradient(tensor)
+    return fw.tf.stop_gradient(tensor) if fw.name == "tensorflow" else tensor.detach()
 
 
-@pytest.mark.frameworks("torch", "cuda", "tensorflow", "jax")
-def test_gradients_by_hand(hvd, fw):
+differentiating = pytest.mark.frameworks("torch", "cuda", "tensorflow", "jax")
+
+
+@differentiating
+@pytest.mark.parametrize("form", ["blocking", "async"])
+def test_the_gradient_of_scatter_reaches_the_root(hvd, fw, form):
+    rank, root = hvd.rank(), hvd.size() - 1
+
+    def weighted(x):
+        return in_form(hvd, form, "scatter", x, root, [1] + [0] * root) * (rank + 3)
+
+    fw.check(gradient_of(fw, weighted, fw.tensor([1.0, 2.0])), [3 * (rank == root), 0])
+
+
+@differentiating
+@pytest.mark.parametrize("form", ["blocking", "async"])
+@pytest.mark.parametrize("kind", ["reduce", "gather"])
+def test_a_result_that_only_the_root_has_may_be_read_but_not_differentiated(hvd, fw, kind, form):
+    def trained(x):
+        result = in_form(hvd, form, kind, x, 0)
+        return x * 3 if result is None else result * 3
+
+    def logged(x):
+        in_form(hvd, form, kind, x, 0)
+        return x * 3
+
+    if hvd.rank() == 0 and hvd.size() > 1:
+        with pytest.raises(NotImplementedError, match=f"Use all{kind}"):
+            gradient_of(fw, trained, fw.tensor([1.0, 2.0]))
+    else:
+        fw.check(gradient_of(fw, trained, fw.tensor([1.0, 2.0])), [3, 3])
+    fw.check(gradient_of(fw, logged, fw.tensor([1.0, 2.0])), [3, 3])
+
+
+@differentiating
+@pytest.mark.native
+@with_pairs
+def test_a_gradient_that_a_message_would_cut_is_refused(hvd, fw):
     rank, size = hvd.rank(), hvd.size()
-    root, weights = size - 1, fw.tensor(np.arange(2.0 * size))
 
-    def on_root(result, tensor, factor):
-        return tensor * 0 if result is None else result * factor
+    def times_a_neighbours(x, prepare):
+        sending = hvd.send_async(prepare(x), (rank + 1) % size)
+        other = hvd.recv((rank - 1) % size)
+        hvd.synchronize(sending)
+        return x * other
 
-    cases = [
-        (lambda x: on_root(hvd.reduce(x, root), x, 6), [6 / size] * 2),
-        (lambda x: on_root(hvd.reduce(x, root, hvd.Sum), x, 6), [6] * 2),
-        (lambda x: on_root(hvd.gather(x, root), x, weights), [2 * root, 2 * root + 1]),
-        (lambda x: hvd.scatter(x, root, [1] + [0] * (size - 1)) * (rank + 3), [3, 0]),
-    ]
-    for function, expected in cases:
-        grad = gradient_of(fw, function, fw.tensor([1.0, 2.0]))
-        fw.check(grad, expected if rank == root else [0, 0], 1e-6)
+    with pytest.raises(NotImplementedError, match="through send and recv. Use alltoall"):
+        gradient_of(fw, lambda x: times_a_neighbours(x, lambda y: y), fw.tensor([1.0]))
+    own = fw.tensor([rank + 1.0])
+    grad = gradient_of(fw, lambda x: times_a_neighbours(x, lambda y: constant(fw, y)), own)
+    fw.check(grad, [(rank - 1) % size + 1])
+
+
+@pytest.mark.frameworks("torch", "tensorflow")
+@with_pairs
+def test_a_pipeline_may_send_its_gradients_back_by_hand(hvd, fw):
+    sends, receives, last = with_a_peer(hvd)
+
+    def first_stage(x):
+        hvd.send(hidden := x * 3, last)
+        return hidden * hvd.recv(last)
+
+    for _ in range(2):
+        if sends:
+            fw.check(gradient_of(fw, first_stage, fw.tensor([2.0])), [36])
+        elif receives:
+            hvd.send(gradient_of(fw, lambda hidden: hidden**2, hvd.recv(0)), 0)
+    hvd.barrier()
 
 
 @pytest.mark.frameworks("torch")

@@ -76,10 +76,10 @@ def test_gradients_by_hand(hvd, fw, remat):
     cases = [
         (lambda t: hvd.allreduce(t, op=hvd.Sum, prescale_factor=2.0), [2 * summed] * (size + 1)),
         (lambda t: hvd.grouped_allreduce([t, t * 5])[0], [summed / size] * (size + 1)),
-        (lambda t: hvd.broadcast(t, 0), [0 if rank else summed / size] * (size + 1)),
-        (hvd.allgather, [summed / size] * (size + 1)),
+        (lambda t: hvd.broadcast(t, 0), [0 if rank else summed] * (size + 1)),
+        (hvd.allgather, [summed] * (size + 1)),
         (lambda t: hvd.alltoall(t[:size]), [*weights, 0]),
-        (hvd.reducescatter, [1, *weights]),
+        (hvd.reducescatter, np.array([1, *weights]) / size),
     ]
     for collective, expected in cases:
         gradient = jax.grad(wrap(lambda t, op=collective: op(t).sum() * (rank + 1)))

@@ -40,6 +40,7 @@ def test_every_collective_and_its_gradient_equals_the_eager_one(hvd, backend):
             hvd.broadcast(x, size - 1),
             *hvd.grouped_allgather([x[: rank + 1], x]),
             hvd.reducescatter(x, op=hvd.Sum),
+            hvd.allgather(x, exact_gradient=True),
             received,
         ]
         hvd.allreduce_(target, op=hvd.Sum)
