@@ -53,7 +53,10 @@ class Check:
 
     def contribute(self, weights: Callable[[], Mapping[str, Tensor]], optimizer: Any) -> Tensor:
         def measure() -> Replica:
-            parameters = [checksum(name, array.asnumpy()) for name, array in weights().items()]
+            parameters = [
+                checksum(name, array.asnumpy())._replace(read=array.asnumpy)
+                for name, array in weights().items()
+            ]
             return Replica(parameters, [optimizer.learning_rate])
 
         self._read()

@@ -31,7 +31,7 @@ from hvdbind.tensorflow.errors import as_tensorflow_errors
 from hvdbind.tensorflow.tracing import is_compiled
 from hvdbind.training.naming import digest
 from hvdbind.training.replica_steps import StepCheck, distinct_names, result_of_one, totals_from
-from hvdbind.training.replicas import WIDTH, Replica, checksum
+from hvdbind.training.replicas import WIDTH, Checksum, Replica, checksum
 from hvdbind.training.rules import GradientRule
 
 MOST_CHECKS = 1024  # of a program that trains ever different subsets of its variables
@@ -222,7 +222,13 @@ def _contribute_unless_due(inputs: list[Buffer], node: list[Any]) -> list[float]
 def _contribute(inputs: list[Buffer], node: list[Any], names: list[str]) -> list[int]:
     def measure() -> Replica:
         rates, *values = (buffer.view() for buffer in inputs)
-        return Replica(list(map(checksum, names, values)), rates.tolist())
+        return Replica(list(map(lasting_checksum, names, values)), rates.tolist())
+
+    def lasting_checksum(name: str, values: Any) -> Checksum:
+        """The buffers are gone when the step concludes, so only a suspect's values are copied."""
+        if state.check.needs_values():
+            return checksum(name, values.copy())
+        return checksum(name, values)._replace(read=None)
 
     state = _state_of(_Node(*node))
     state.conclude_last_step()
@@ -236,7 +242,7 @@ def _conclude(inputs: list[Buffer], fields: list[Any]) -> list[int]:
     state = _state_of(node)
     state.expected_totals = []
 
-    def add_up(numbers: Sequence[int]) -> list[int]:
+    def add_up(numbers: Any) -> Any:
         return state.rule.add_up(TENSORFLOW, f"{node.name}.{len(numbers)}", numbers)
 
     state.check.conclude(totals_from(inputs[0].view().tolist(), result_of_one(state.rule)), add_up)

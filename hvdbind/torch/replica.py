@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
@@ -25,4 +27,10 @@ def checksum(name: str, parameter: Tensor) -> Checksum:
     if is_lazy(parameter) or not parameter.requires_grad:  # so nothing is reduced for it
         return Checksum(name, 0, 0)
     values = parameter.detach().to_dense()
-    return Checksum(name, host_checksum(values), values.nbytes)
+    dtype = str(values.dtype).removeprefix("torch.")
+    return Checksum(name, host_checksum(values), values.nbytes, dtype, partial(_read, values))
+
+
+def _read(values: Tensor) -> Any:
+    """In a dtype that NumPy has."""
+    return values.cpu().to(torch.promote_types(values.dtype, torch.float32)).numpy(force=True)

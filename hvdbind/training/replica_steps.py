@@ -8,7 +8,8 @@ from typing import Any, Callable
 
 from hvdbind.common.process_sets import ProcessSet, members_of
 from hvdbind.contract.ops import Average
-from hvdbind.training.replicas import WIDTH, AddUp, Replica, ReplicaCheck
+from hvdbind.training.drift import AddUp
+from hvdbind.training.replicas import WIDTH, Replica, ReplicaCheck
 from hvdbind.training.rules import GradientRule
 
 # Whatever is about to broadcast the weights. Until it has, they may differ.
@@ -33,6 +34,9 @@ class StepCheck:
 
     def is_due(self) -> bool:
         return not self._must_wait() and self._check.is_due()
+
+    def needs_values(self) -> bool:
+        return self._check.needs_values
 
     def contribute(self, measure: Callable[[], Replica]) -> list[int]:
         self._waited = self._must_wait()

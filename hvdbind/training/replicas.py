@@ -2,7 +2,8 @@
 
 Every step adds the same few numbers to a sum that it makes anyway, so no op depends on a rank's own
 count of steps. Now and then those numbers hold a checksum. Only sums are used, because nothing else
-runs while a rank has joined, and a joined rank adds nothing to them.
+runs while a rank has joined, and a joined rank adds nothing to them. Checksums that differ are no
+alarm yet: drift.py then tells whether the ranks only round differently.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import functools
 import logging
 import zlib
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from hvdbind.bootstrap import settings
 from hvdbind.common import job
 from hvdbind.common.process_sets import ProcessSet, own_members
 from hvdbind.contract.errors import ReplicasDiffer, name_ranks
+from hvdbind.training.drift import AddUp, Step, rounding_error
 
 LONGEST_INTERVAL = 64  # in steps, unless the weights are so large that the next limit is higher
 BYTES_PER_STEP = 1 << 20  # checksummed on average, which takes about 0.1 ms
@@ -31,14 +34,13 @@ _ADVICE = (
     f"{settings.CHECK_REPLICAS}=off."
 )
 
-AddUp = Callable[[Sequence[int]], Sequence[int]]
-"""Sums numbers over the ranks that are in this step."""
-
 
 class Checksum(NamedTuple):
     name: str
     value: int
     nbytes: int
+    dtype: str = ""
+    read: Callable[[], Any] | None = None  # gives NumPy the values, until the step has concluded
 
 
 class Replica(NamedTuple):
@@ -47,15 +49,30 @@ class Replica(NamedTuple):
     parameters: Sequence[Checksum]
     learning_rates: Sequence[float] = ()
 
-    def values(self) -> list[int]:
-        rates = zlib.crc32(np.array(self.learning_rates, np.float64).tobytes())
-        return [*(_combine([parameter.value]) for parameter in self.parameters), rates]
+    def checksums(self) -> list[Checksum]:
+        """The last is of the learning rates, which a schedule may have computed in float32."""
+        rates = checksum("", np.array(self.learning_rates, np.float64))._replace(dtype="float32")
+        return [*self.parameters, rates]
 
 
 def checksum(name: str, array: Any) -> Checksum:
     """Of anything that NumPy can view."""
     values = np.ascontiguousarray(array)
-    return Checksum(name, _native.fingerprint(values.ctypes.data, values.nbytes), values.nbytes)
+    value = _native.fingerprint(values.ctypes.data, values.nbytes)
+    return Checksum(name, value, values.nbytes, values.dtype.type.__name__, lambda: array)
+
+
+class _Finding(NamedTuple):
+    subject: str
+    sides: list[list[int]]  # the ranks, grouped by their value
+    size: str
+
+    def place(self) -> str:
+        sides = " and another on ".join(map(name_ranks, self.sides))
+        return f"{self.subject} has one value on {sides}"
+
+    def extent(self) -> str:
+        return f"{self.subject[0].upper()}{self.subject[1:]} differs {self.size}"
 
 
 class _Counts(NamedTuple):
@@ -77,8 +94,9 @@ class ReplicaCheck:
         self._process_set = process_set
         self._mode = settings.check_replicas()
         self._job: job.Job | None = None
-        self._replica = Replica(())
-        self._bypassed: Checksum | None = None
+        self._checksums: list[Checksum] = []  # from `contribute` until `conclude`
+        self._bypassed: tuple[str, int] | None = None
+        self.needs_values = False  # asks for a `read` from a caller to whom that means a copy
 
     def _restart(self, current: job.Job) -> None:
         self._job, self._epoch = current, current.epoch
@@ -86,6 +104,8 @@ class ReplicaCheck:
         self._initial: list[int] | None = None  # the weights of the first step, until they move
         self._trained = False
         self._missed_ranks = False
+        self._steps_apart = 0  # since the checksums were last equal
+        self._magnitudes: dict[str, float] = {}  # the largest seen, as errors outlast them
 
     def is_due(self) -> bool:
         """Whether the next `contribute` will measure the replica."""
@@ -99,12 +119,14 @@ class ReplicaCheck:
         self._bypassed = None
         comparing = self.is_due() and self._measure(measure)
         counts = _Counts(1, comparing, self._mode == "off", self._mode == "error")
-        return [*map(int, counts), *_spread(_combine(self._replica.values()) * comparing)]
+        if not comparing:
+            return [*map(int, counts), *[0] * 2 * _DIGITS]
+        return [*map(int, counts), *_spread(_combine(each.value for each in self._checksums))]
 
     def _measure(self, measure: Callable[[], Replica]) -> bool:
         """False until the weights have moved, as many programs broadcast after the first batch."""
-        self._replica, self._missed_ranks = measure(), False
-        weights = [parameter.value for parameter in self._replica.parameters]
+        self._checksums, self._missed_ranks = measure().checksums(), False
+        weights = [parameter.value for parameter in self._checksums[:-1]]
         if self._initial is None:
             self._initial = weights
         elif weights != self._initial:
@@ -114,23 +136,32 @@ class ReplicaCheck:
         return self._trained
 
     def _back_off(self) -> None:
-        nbytes = sum(parameter.nbytes for parameter in self._replica.parameters)
+        nbytes = sum(parameter.nbytes for parameter in self._checksums[:-1])
         self._countdown = self._interval
         self._interval = min(2 * self._interval, max(LONGEST_INTERVAL, nbytes // BYTES_PER_STEP))
 
     def conclude(self, totals: Sequence[int], add_up: AddUp) -> None:
         """Every rank in the step reaches the same verdict. `add_up` runs only after a bad one."""
-        counts, digits = _Counts(*totals[: -2 * _DIGITS]), totals[-2 * _DIGITS :]
+        try:
+            self._conclude(_Counts(*totals[: -2 * _DIGITS]), totals[-2 * _DIGITS :], add_up)
+        finally:
+            self._checksums = []  # they may hold the weights, which an update would have to copy
+
+    def _conclude(self, counts: _Counts, digits: Sequence[int], add_up: AddUp) -> None:
         if counts.off:
             self._mode = "off"
             return
         if counts.present < len(own_members(self._process_set).ranks):
             self._missed_ranks, self._epoch = True, job.current().epoch
         self._countdown -= 1
+        self._steps_apart += 1
         if counts.comparing == counts.present:
             self._back_off()
-            if not _are_equal(digits, counts.present):
-                self._report(counts, add_up)
+            if _are_equal(digits, counts.present):
+                self._steps_apart, self.needs_values = 0, False
+            else:
+                ranks = own_members(self._process_set).ranks
+                self._examine(counts, Step(ranks, job.current().place.rank, add_up))
         elif counts.comparing:  # the ranks count differently, so all compare in the next step
             self._countdown, self._trained = 0, True
 
@@ -140,32 +171,52 @@ class ReplicaCheck:
         A weight that moves between two such drops is being trained on this rank's gradients alone.
         """
         before, ranks = self._bypassed, own_members(self._process_set).ranks
-        if self._mode == "off" or len(ranks) < 2 or (before and before.name != name):
+        if self._mode == "off" or len(ranks) < 2 or (before and before[0] != name):
             return
-        self._bypassed = measure()
+        self._bypassed = name, measure().value
         if before and before != self._bypassed:
             finding = f"parameter {name!r} moves on gradients that were never reduced"
             self._raise_or_warn(finding, self._mode == "error", reporter=ranks[0])
 
-    def _report(self, counts: _Counts, add_up: AddUp) -> None:
-        values, parameters = self._replica.values(), self._replica.parameters
-        totals = np.reshape(
-            add_up([n for value in values for n in _spread(value)]), (len(values), -1)
-        )
-        *weights_agree, rates_agree = (_are_equal(row.tolist(), counts.present) for row in totals)
-        subjects = {}
-        if not all(weights_agree):
-            first = weights_agree.index(False)
-            subjects[f"parameter {parameters[first].name!r}"] = values[first]
-        if not rates_agree:
-            subjects["the learning rate"] = values[-1]
-        sides = {subject: self._sides(value, add_up) for subject, value in subjects.items()}
-        findings = "; ".join(
-            f"{subject} has one value on {' and another on '.join(map(name_ranks, groups))}"
-            for subject, groups in sides.items()
-        )
-        lowest = min(rank for groups in sides.values() for group in groups for rank in group)
-        self._raise_or_warn(findings, bool(counts.strict), reporter=lowest)
+    def _examine(self, counts: _Counts, step: Step) -> None:
+        """Reports the first parameter, and the learning rate, if they differ beyond rounding."""
+        unreadable = any(each.nbytes and not each.read for each in self._checksums)
+        digits = [number for each in self._checksums for number in _spread(_combine([each.value]))]
+        unready, *totals = step.add_up([int(unreadable), *digits])
+        self.needs_values = True
+        if unready:
+            self._countdown = 0
+            return
+        rows = np.reshape(totals, (-1, 2 * _DIGITS)).tolist()
+        *equal, rates_are_equal = (_are_equal(row, counts.present) for row in rows)
+        *parameters, rates = self._checksums
+        suspects = (parameter for parameter, is_equal in zip(parameters, equal) if not is_equal)
+        drifts = filter(None, (self._judge(f"parameter {p.name!r}", p, step) for p in suspects))
+        findings = list(islice(drifts, 1))
+        if not rates_are_equal and (finding := self._judge("the learning rate", rates, step)):
+            findings.append(finding)
+        if findings:
+            places = "; ".join(finding.place() for finding in findings)
+            text = ". ".join([places, *(finding.extent() for finding in findings)])
+            self._raise_or_warn(text, bool(counts.strict), reporter=findings[0].sides[0][0])
+
+    def _judge(self, subject: str, own: Checksum, step: Step) -> _Finding | None:
+        """None if rounding explains the difference."""
+        outlines = step.gather([_combine([own.value]), own.nbytes, zlib.crc32(own.dtype.encode())])
+        holders: dict[tuple[float, ...], list[int]] = {}
+        for rank, outline in outlines.items():
+            holders.setdefault(outline, []).append(rank)
+        sides = list(holders.values())
+        if len({outline[1:] for outline in holders}) > 1 or not own.read:
+            return _Finding(subject, sides, "in its size, its dtype or in being trained")
+        drift = step.drift_from(min(outlines), own.read())
+        magnitude = max(drift.magnitude, self._magnitudes.get(subject, 0))
+        self._magnitudes[subject] = magnitude
+        allowed = magnitude * rounding_error(own.dtype, self._steps_apart)
+        distances, allowances = zip(*step.gather([drift.distance, allowed]).values())
+        if max(distances) <= max(allowances):
+            return None
+        return _Finding(subject, sides, str(drift._replace(distance=max(distances))))
 
     def _raise_or_warn(self, findings: str, strict: bool, reporter: int) -> None:
         message = f"{DIFFERENCE}{findings}. {_ADVICE}"
@@ -175,29 +226,14 @@ class ReplicaCheck:
         if job.current().place.rank == reporter:
             _warn_once(message)
 
-    def _sides(self, value: int, add_up: AddUp) -> list[list[int]]:
-        """The ranks in this step, grouped by their value."""
-        ranks = own_members(self._process_set).ranks
-        table = np.zeros((len(ranks), 1 + _DIGITS), int)
-        table[ranks.index(job.current().place.rank)] = 1, *_digits(value)
-        rows = np.reshape(add_up(table.ravel().tolist()), table.shape)
-        holders: dict[bytes, list[int]] = {}
-        for rank, row in zip(ranks, rows):
-            if row.any():
-                holders.setdefault(row.tobytes(), []).append(rank)
-        return list(holders.values())
-
 
 def _combine(values: Iterable[int]) -> int:
     return zlib.crc32(repr(list(values)).encode())
 
 
-def _digits(value: int) -> list[int]:
-    return list(value.to_bytes(_DIGITS, "little"))
-
-
 def _spread(value: int) -> list[int]:
-    return [*_digits(value), *(digit**2 for digit in _digits(value))]
+    digits = value.to_bytes(_DIGITS, "little")
+    return [*digits, *(digit**2 for digit in digits)]
 
 
 def _are_equal(totals: Sequence[int], ranks: int) -> bool:

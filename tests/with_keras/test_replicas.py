@@ -22,6 +22,7 @@ def test_a_forgotten_broadcast_is_an_error_on_every_rank(hvd, eagerly):
     first = model.layers[-1].kernel
     assert getattr(first, "path", first.name) in str(caught.value)
     assert "and another on rank 1" in str(caught.value)
+    assert "differs by up to 1," in str(caught.value)
     assert isinstance(caught.value, hvd.HorovodInternalError) or not eagerly
 
 

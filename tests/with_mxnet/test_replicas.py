@@ -9,7 +9,6 @@ import pytest
 from harness.inputs import process_sets
 from harness.replicas import checking
 from hvdbind.contract.errors import ReplicasDiffer
-from hvdbind.training import replicas
 
 pytestmark = pytest.mark.min_ranks(2)
 both_kinds = pytest.mark.parametrize("kind", ["trainer", "optimizer"])
@@ -58,18 +57,26 @@ def differing(text):
 def test_a_difference_is_an_error_on_every_rank(hvd, kind):
     options = {"compression": hvd.Compression.fp16} if kind == "trainer" else {}
     job = Training(hvd, kind, hvd.rank() == 1, gradient_predivide_factor=3.3, **options)
-    with differing("parameter 'second' has one value on rank.* and another on rank 1"):
+    with differing("'second' has one value on rank.* and another on rank 1.* by up to 1,"):
         job.run(3)
 
 
 @both_kinds
+@checking("error")
+def test_rounding_is_no_alarm(hvd, kind):
+    job = Training(hvd, kind, 2.0**-21 * hvd.rank())
+    job.run(6)
+    assert job.distinct() == [1, hvd.size()]
+
+
+@both_kinds
 def test_a_late_change_of_one_ranks_rate_is_reported_once(hvd, kind):
-    replicas._warn_once.cache_clear()  # on 2 ranks both kinds have the same message
     with checking("warn") as messages:
         job = Training(hvd, kind)
         job.run(20)
         assert not any(hvd.allgather_object(messages))
-        job.trainer.set_learning_rate(1 if hvd.rank() else 0.1)
+        rate = {"trainer": 1, "optimizer": 2}[kind]  # as equal messages are logged only once
+        job.trainer.set_learning_rate(rate if hvd.rank() else 0.1)
         job.run(50)
     (message,) = [text for own in hvd.allgather_object(messages) for text in own]
     assert "the learning rate has one value on rank 0" in message

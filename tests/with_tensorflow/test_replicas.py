@@ -1,7 +1,6 @@
 """The replica check for tapes and TF1 optimizers, in eager code, functions and sessions."""
 
 from contextlib import ExitStack, contextmanager
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -81,15 +80,16 @@ def differing(text="parameter 'second:0' has one value on rank"):
 
 @every_kind
 @pytest.mark.parametrize("case", ["plain", "options", "sum"])
-def test_a_tiny_difference_is_an_error_on_every_rank(hvd, kind, case):
+def test_a_small_difference_is_an_error_on_every_rank(hvd, kind, case):
     options = {
         "options": {"compression": hvd.Compression.fp16, "gradient_predivide_factor": 3.3},
         "sum": {"op": hvd.Sum, "groups": 2},
     }.get(case, {})
-    offset = 2.0**-20 * (hvd.rank() == 1)
+    offset = 2.0**-10 * (hvd.rank() == 1)
     with training(hvd, kind, offset=offset, **options) as job, differing() as caught:
         job.run(3)
     assert "and another on rank 1" in caught.value.message
+    assert "differs by up to 0.00098" in caught.value.message
     assert isinstance(caught.value, ReplicasDiffer) == (kind == "eager")
 
 
@@ -112,15 +112,14 @@ def test_off_on_one_rank_is_off_for_all(hvd, kind):
         assert job.distinct() == [1, hvd.size(), 1]
 
 
-def test_off_adds_no_op_and_on_seldom_reads_the_weights(hvd):
-    with training(hvd, "session", "off") as job:
-        types = {op.type for op in job.session.graph.get_operations()}
-        assert not {"HvdbindCall", "If", "StatelessIf", "Switch"} & types
-    with training(hvd, "function") as job:
-        job.run(130)
-        with mock.patch("hvdbind._native.fingerprint", return_value=0) as reading:
-            job.run(64)
-        assert reading.call_count == len(job.weights)
+@every_kind
+def test_rounding_is_no_alarm_and_does_not_hide_a_later_drift(hvd, kind):
+    with training(hvd, kind, offset=2.0**-21 * hvd.rank()) as job:
+        job.run(6)
+        assert job.distinct() == [1, hvd.size(), 1]
+        job.evaluate(job.weights[2].assign_add([[0], [0.25 * (hvd.rank() == 1)]]))
+        with differing("Parameter 'table:0' differs by up to 0.25"):
+            job.run(10)
 
 
 def test_the_learning_rate_of_a_v1_optimizer(hvd):

@@ -1,15 +1,13 @@
 """The replica check must speak when the replicas differ, and only then."""
 
 import functools
-from unittest import mock
 
 import pytest
 import torch
 
 from harness.inputs import process_sets
 from harness.replicas import checking
-from harness.torch_training import loss_on, make_model, momentum_sgd, train, twins
-from hvdbind import _native
+from harness.torch_training import loss_on, make_model, momentum_sgd, plain_sgd, train, twins
 
 pytestmark = [pytest.mark.usefixtures("overlap"), pytest.mark.min_ranks(2)]
 
@@ -38,6 +36,7 @@ def test_the_default_is_one_warning_that_names_the_parameter_and_the_sides(hvd):
     assert early == len(messages) == (hvd.rank() == 0)
     for message in messages:
         assert f"'{name}.2.weight' has one value on {others(hvd)} and another on rank 1." in message
+        assert "differs by up to 1e-09" in message
         assert "broadcast" in message and "scheduler" in message and "step()" in message
 
 
@@ -156,11 +155,36 @@ def test_adasum_compares_weights_and_not_learning_rates(hvd):
             train(*nudged(hvd, op=hvd.Adasum))
 
 
-def test_checks_become_rare(hvd):
+def nudge_by_rounding(model):
+    for parameter in model.parameters():
+        parameter.data = torch.nextafter(parameter.data, torch.ones_like(parameter))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rounding_is_no_alarm_and_does_not_hide_a_later_drift(hvd, dtype):
     with checking("error"):
-        (model, optimizer, ranks), _ = twins(hvd)
-    train(model, optimizer, ranks, range(80))
-    with mock.patch.object(_native, "fingerprint", wraps=_native.fingerprint) as fingerprint:
-        train(model, optimizer, ranks, range(128))
-    weights = model[0].weight.data_ptr()
-    assert sum(call.args[0] == weights for call in fingerprint.call_args_list) == 2
+        (model, optimizer, ranks), _ = twins(hvd, plain_sgd, lambda: make_model().to(dtype))
+    optimizer.param_groups[0]["lr"] *= 1 + 1e-7 * hvd.rank()
+    for step in range(4):
+        train(model, optimizer, ranks, [step])
+        if hvd.rank() == 1:
+            nudge_by_rounding(model)
+    assert len(set(hvd.allgather_object(str(model[0].weight.tolist())))) > 1
+    model[2].weight.data[1, 3] += 0.5 * (hvd.rank() == 1)
+    size = r"Parameter '2\.weight' differs by up to 0\.(49|5|51), in values of up to 0\.\d+\."
+    with pytest.raises(hvd.HorovodInternalError, match=size):
+        train(model, optimizer, ranks, range(10))
+
+
+def test_a_nan_on_one_rank_is_a_drift_and_on_all_ranks_none(hvd):
+    def make():
+        model = make_model()
+        model.spare = torch.nn.Parameter(torch.tensor([torch.nan, 1 + 2e-7 * hvd.rank()]))
+        return model
+
+    with checking("error"):
+        (model, optimizer, ranks), _ = twins(hvd, make=make)
+    train(model, optimizer, ranks)
+    model.spare.data[1] = torch.nan if hvd.rank() else 1
+    with pytest.raises(hvd.HorovodInternalError, match="'spare' differs by up to inf"):
+        train(model, optimizer, ranks, range(10))
