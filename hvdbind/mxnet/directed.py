@@ -8,10 +8,11 @@ from typing import Any
 
 import mxnet as mx
 
-from hvdbind.common.directed_api import DirectedOps
+from hvdbind.common.directed_api import Backward, DirectedOps
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Tensor
 from hvdbind.mxnet.adapter import MXNET, empty
+from hvdbind.mxnet.autograd import refuse_gradient
 
 
 class _MXNetOps(DirectedOps[Tensor]):
@@ -29,6 +30,9 @@ class _MXNetOps(DirectedOps[Tensor]):
         context = mx.current_context() if like is None else like.ctx
         placed = result if result.ctx == context else result.copyto(context)
         return placed.as_np_ndarray() if like is None and mx.is_np_array() else placed
+
+    def _track(self, result: Tensor, tensor: Any, wanted: bool, backward: Backward) -> Tensor:
+        return refuse_gradient(result, tensor) if isinstance(tensor, mx.nd.NDArray) else result
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Callable
 
 import mxnet as mx
@@ -16,6 +17,7 @@ from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import ALLREDUCE, BROADCAST
 from hvdbind.mxnet import c_api
 from hvdbind.mxnet.adapter import MXNET
+from hvdbind.mxnet.autograd import refuse_gradient
 from hvdbind.mxnet.scheduling import Scheduled
 
 _unfinished: dict[tuple[int, str, str], Pending] = {}  # the async ops, by name
@@ -28,7 +30,14 @@ class InvalidArgument(mx.MXNetError, ValueError):
 def enqueue(call: Call, tensors: Sequence[Tensor], in_place: bool = False) -> list[Tensor]:
     """Returns arrays that MXNet will not let anything read before the op is done."""
     outputs, _ = _start(_prepare(call, tensors, in_place))
-    return outputs()
+    return outputs() if in_place else _refusing_gradients(outputs(), tensors)
+
+
+def _refusing_gradients(outputs: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """An alltoall has one more output, with its counts."""
+    if not mx.autograd.is_recording():
+        return outputs
+    return [*map(refuse_gradient, outputs, inputs), *outputs[len(inputs) :]]
 
 
 def _prepare(call: Call, tensors: Sequence[Tensor], in_place: bool) -> Submission:
@@ -65,6 +74,7 @@ class Pending:
                 f"Duplicate name: {call.kind} {submission.name!r} is still in flight."
             )
         self._key = key
+        self._recorded = tensors if mx.autograd.is_recording() and not in_place else ()
         self._outputs, self._is_done = _start(submission)
         if call.kind in (ALLREDUCE, BROADCAST):
             self._is_done = _watch(self._outputs())
@@ -78,7 +88,8 @@ class Pending:
             outputs = self._outputs()
             for output in outputs:
                 output.wait_to_read()
-            return outputs
+            with mx.autograd.record() if self._recorded else nullcontext():
+                return _refusing_gradients(outputs, self._recorded)
         finally:
             self._is_done = lambda: True
             if _unfinished.get(self._key) is self:

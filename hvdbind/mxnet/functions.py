@@ -31,7 +31,7 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
             is_parameter = isinstance(entry, mx.gluon.Parameter)
             _broadcast(entry.list_data() if is_parameter else [entry], root_rank, name)
         except mx.gluon.parameter.DeferredInitializationError:
-            _broadcast_when_initialised(entry, root_rank, name)
+            entry._init_impl = _LateBroadcast(entry, root_rank, name, vars(entry).get("_init_impl"))
 
 
 def _broadcast(copies: list[Tensor], root_rank: int, name: str) -> None:
@@ -41,10 +41,22 @@ def _broadcast(copies: list[Tensor], root_rank: int, name: str) -> None:
         copies[0].copyto(copy)
 
 
-def _broadcast_when_initialised(parameter: Any, root_rank: int, name: str) -> None:
-    def initialise(*args: Any, **kwargs: Any) -> None:
-        del parameter._init_impl  # once only: a later load or change of device is this rank's own
-        parameter._init_impl(*args, **kwargs)
-        _broadcast(parameter.list_data(), root_rank, name)
+class _LateBroadcast:
+    """Stands in for the method that ends a parameter's deferred initialisation.
 
-    parameter._init_impl = initialise
+    `earlier` is the stand-in that it replaces, whose broadcast a peer may have started already.
+    """
+
+    def __init__(self, parameter: Any, root_rank: int, name: str, earlier: Any) -> None:
+        self._parameter, self._root_rank, self._name = parameter, root_rank, name
+        self._earlier = earlier
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of the parameter has its own broadcast, which must not meet the original's."""
+        vars(self).update(state, _name=f"{state['_name']}.copy")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        parameter = self._parameter
+        vars(parameter).pop("_init_impl", None)  # a later load or change of device is its own
+        (self._earlier or parameter._init_impl)(*args, **kwargs)
+        _broadcast(parameter.list_data(), self._root_rank, self._name)

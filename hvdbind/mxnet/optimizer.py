@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import mxnet as mx
@@ -12,10 +13,13 @@ import numpy as np
 from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import Average, Sum
+from hvdbind.mxnet import unused
+from hvdbind.mxnet.adapter import MXNET
 from hvdbind.mxnet.compression import Compression
 from hvdbind.mxnet.dispatch import enqueue
 from hvdbind.mxnet.replicas import Check, take_turn
-from hvdbind.training.buckets import natural_order, partition
+from hvdbind.training.buckets import partition
+from hvdbind.training.replicas import WIDTH
 from hvdbind.training.rules import GradientRule, resolve_groups
 
 _NOT_PICKLED = ("_check", "_weights")
@@ -71,12 +75,30 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._optimizer, name, value)
+        if name == "param_dict":  # the only sign that one of Gluon's own trainers has taken it
+            for trainer in {parameter._trainer for parameter in value.values()}:
+                is_plain = not isinstance(trainer, DistributedTrainer)
+                if is_plain and getattr(trainer, "_optimizer", None) is self:
+                    trainer._update = partial(_update_alike, trainer, self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in _NOT_PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _check=Check(state["_rule"]), _weights={})
+
+    @property
+    def learning_rate(self) -> Any:
+        return self._optimizer.learning_rate
+
+    def set_learning_rate(self, lr: float) -> None:
+        self._optimizer.set_learning_rate(lr)
+
+    def set_lr_mult(self, args_lr_mult: dict[Any, float]) -> None:
+        self._optimizer.set_lr_mult(args_lr_mult)
+
+    def set_wd_mult(self, args_wd_mult: dict[Any, float]) -> None:
+        self._optimizer.set_wd_mult(args_wd_mult)
 
     def create_state(self, index: Any, weight: Tensor) -> Any:
         return self._optimizer.create_state(index, weight)
@@ -119,15 +141,34 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         return {names.get(index, str(index)): weight for index, weight in self._weights.items()}
 
 
+def _update_alike(trainer: Any, wrapper: Any, ignore_stale_grad: bool = False) -> None:
+    """The update of a plain Trainer that was given a DistributedOptimizer."""
+    if not isinstance(trainer._optimizer, DistributedOptimizer):  # `load_states` has replaced it
+        vars(wrapper)["_optimizer"], trainer._optimizer = trainer._optimizer, wrapper
+        for updater in trainer._updaters:
+            updater.optimizer = wrapper
+    rule = trainer._optimizer._rule
+    if ignore_stale_grad and rule.is_shared():
+        parameters = unused.trained(trainer._params)
+        users = rule.add_up(MXNET, "users", unused.used(parameters))
+        unused.clear_stale(parameters)
+        unused.mark_used(parameters, users)
+    type(trainer)._update(trainer, ignore_stale_grad)
+
+
 class DistributedTrainer(mx.gluon.Trainer):
     """A Trainer that steps on the average gradient. Give `step` this rank's batch size.
 
-    As with Horovod on CPUs, `allreduce_grads` leaves sums, and the update divides.
+    As with Horovod on CPUs, `allreduce_grads` leaves sums, and the update divides. A gradient that
+    is stale on some ranks counts as zero there.
 
     `params`, `optimizer` and `optimizer_params` are those of Gluon's Trainer. `compression` shrinks
     gradients while they travel, and `prefix` goes before the names of the ops. The other arguments
     are those of DistributedOptimizer.
     """
+
+    _first_share: float | None = None  # the factor in `_scale`, which older pickles do not say
+    _status: Tensor = None  # of the last reduction, if this rank had left a parameter unused
 
     def __init__(
         self,
@@ -147,6 +188,11 @@ class DistributedTrainer(mx.gluon.Trainer):
         self._check = Check(self._rule)
         self._has_reduced = False
         if isinstance(optimizer, DistributedOptimizer):
+            if optimizer._rule.identity() not in (None, rule.identity()):
+                raise ValueError(
+                    "DistributedTrainer reduces by itself, and would ignore its optimizer's "
+                    "process set. Give process_set and a plain optimizer to the trainer."
+                )
             warnings.warn(
                 "DistributedTrainer reduces by itself, and has unwrapped its optimizer.",
                 stacklevel=2,
@@ -155,32 +201,58 @@ class DistributedTrainer(mx.gluon.Trainer):
         super().__init__(params, optimizer, optimizer_params, kvstore=None)
         if len(self._contexts or ()) > 1:
             raise ValueError("DistributedTrainer takes one device. Start a rank for each.")
-        if self._rule.is_shared():
-            self._scale *= gradient_predivide_factor / (process_set.size() or 1)
+        self._first_share = self._share()
+        self._scale *= self._first_share
 
-    def _trained(self) -> list[Any]:
-        trained = [parameter for parameter in self._params if parameter.grad_req != "null"]
-        return sorted(trained, key=lambda parameter: natural_order(parameter.name))
+    def _share(self) -> float:
+        """What turns a reduced gradient into the average."""
+        rule = self._rule
+        return rule.predivide / (rule.process_set.size() or 1) if rule.is_shared() else 1
+
+    def _check_and_rescale_grad(self, scale: float) -> None:
+        """A trainer that was pickled may go on in a job of another size."""
+        change = self._share() / self._first_share if self._first_share else 1
+        super()._check_and_rescale_grad(scale * change)
 
     def _allreduce_grads(self) -> None:
         self._has_reduced = True
-        if self._rule.is_shared():
-            grads = [parameter.list_grad()[0] for parameter in self._trained()]
-            self._reduce_and_check(partition(grads, self._groups, _nbytes), "gradients")
+        if not self._rule.is_shared():
+            return
+        parameters = unused.trained(self._params)
+        grads, used = [p.list_grad()[0] for p in parameters], unused.used(parameters)
+        buckets = partition(grads, self._groups, _nbytes)
+        kept = [] if any(used) else [grad.copy() for grad in grads]
+        if not all(used):
+            unused.clear_stale(parameters)
+        status = self._reduce_and_check(buckets, "gradients", used)
+        self._status = None if all(used) else status
+        if kept and not any(self._users()):  # no backward pass: the program has set them by hand
+            for copy, grad in zip(kept, grads):
+                copy.copyto(grad)
+            self._reduce_and_check(buckets, "gradients", used)
+
+    def _users(self) -> list[float]:
+        """Above 0 for each parameter that some rank has used. Waits for the reduction."""
+        return [] if self._status is None else list(self._status.asnumpy()[WIDTH:])
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
         """A program that skips `allreduce_grads` may have reduced by hand, or not at all."""
         if not self._has_reduced and self._check.is_on and self._rule.is_shared():
             self._reduce_and_check([[]], "replicas")
-        self._has_reduced = False
+        if ignore_stale_grad:
+            unused.mark_used(unused.trained(self._params), self._users())
+        self._has_reduced, self._status = False, None
         super()._update(ignore_stale_grad)
 
-    def _reduce_and_check(self, buckets: list[Sequence[Tensor]], name: str) -> None:
+    def _reduce_and_check(
+        self, buckets: list[Sequence[Tensor]], name: str, used: Sequence[bool] = ()
+    ) -> Tensor:
         def weights() -> dict[str, Tensor]:
-            return {parameter.name: parameter.list_data()[0] for parameter in self._trained()}
+            return {p.name: p.list_data()[0] for p in unused.trained(self._params)}
 
-        status = self._check.contribute(weights, self._optimizer)
+        status = self._check.contribute(weights, self._optimizer, used)
         for number, bucket in enumerate(buckets or [[]]):
             carried = None if number else status
             _reduce(self._rule, bucket, f"{self._prefix}{name}.{number}", -number, carried)
         self._check.conclude(status)
+        return status

@@ -6,7 +6,7 @@ no difference to report, leaves its sum for the next step to read.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Callable
 from weakref import WeakKeyDictionary
@@ -18,7 +18,7 @@ from hvdbind.common import job
 from hvdbind.contract.framework import Tensor
 from hvdbind.mxnet.adapter import MXNET
 from hvdbind.training.replica_steps import StepCheck, result_of_one, totals_from
-from hvdbind.training.replicas import Replica, checksum
+from hvdbind.training.replicas import WIDTH, Replica, checksum
 from hvdbind.training.rules import GradientRule
 
 _latest: WeakKeyDictionary[job.Job, dict[str, Tensor]] = WeakKeyDictionary()  # by their ops' names
@@ -51,7 +51,11 @@ class Check:
     def __reduce__(self) -> tuple[Any, ...]:
         return Check, (self._rule,)
 
-    def contribute(self, weights: Callable[[], Mapping[str, Tensor]], optimizer: Any) -> Tensor:
+    def contribute(
+        self, weights: Callable[[], Mapping[str, Tensor]], optimizer: Any, extra: Sequence[int] = ()
+    ) -> Tensor:
+        """The array ends with `extra`, which are numbers that the caller wants summed."""
+
         def measure() -> Replica:
             parameters = [
                 checksum(name, array.asnumpy())._replace(read=array.asnumpy)
@@ -61,7 +65,7 @@ class Check:
 
         self._read()
         self._measured = self._check.is_due()
-        return MXNET.from_numpy(np.array(self._check.contribute(measure), np.float64))
+        return MXNET.from_numpy(np.array([*self._check.contribute(measure), *extra], np.float64))
 
     def conclude(self, reduced: Tensor) -> None:
         self._unread, self._job, self._epoch = reduced, job.current(), job.current().epoch
@@ -72,7 +76,7 @@ class Check:
         reduced, self._unread = self._unread, None
         if reduced is None or self._job is not job.current() or not self.is_on:
             return
-        totals = totals_from(reduced.asnumpy().tolist(), result_of_one(self._rule))
+        totals = totals_from(reduced.asnumpy()[:WIDTH].tolist(), result_of_one(self._rule))
         if self._epoch != job.current().epoch and totals[0] != self._rule.process_set.size():
             self._check = StepCheck(self._rule.process_set)  # the ranks that it missed are back
         else:

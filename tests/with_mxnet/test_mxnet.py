@@ -1,5 +1,6 @@
 """MXNet's dependency engine, Gluon and Module."""
 
+import copy
 import pickle
 import random
 from unittest import mock
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 from harness.examples import run_example
-from harness.inputs import total
+from harness.inputs import process_sets, total
 from harness.programs import TESTS
 
 SGD = {"learning_rate": 0.1, "momentum": 0.9}
@@ -217,22 +218,201 @@ def test_an_exception_in_a_callback_fails_the_op(hvd, fw, error):
     fw.check(hvd.allreduce(mx.nd.ones(1), op=hvd.Sum), [hvd.size()])
 
 
-def test_optimizer_states_that_the_first_release_stored(hvd):
-    """They hold a velocity of -0.5, and SGD with a rate and a momentum of 0.5."""
-    stored = TESTS / "stored/v1/mxnet"
-    expected = [-0.25 - 0.5 * total(hvd) / hvd.size()]
-    updater, array = mx.optimizer.get_updater(mx.optimizer.SGD()), mx.nd.zeros(1)
-    updater.set_states((stored / "optimizer.states").read_bytes())
-    assert isinstance(updater.optimizer, hvd.DistributedOptimizer)
-    updater(0, mx.nd.full(1, hvd.rank() + 1), array)
-    np.testing.assert_allclose(array.asnumpy(), expected, 1e-6)
+def weight_of(name="weight", start=0, **options):
+    weight = mx.gluon.Parameter(name, shape=(1,), **options)
+    weight.initialize(mx.init.Constant(start))
+    return weight
 
-    weight = mx.gluon.Parameter("weight", shape=(1,))
-    weight.initialize("zeros")
-    trainer = hvd.DistributedTrainer([weight], "sgd")
-    trainer.load_states(str(stored / "trainer.states"))
+
+def backward(weights, slope):
     with mx.autograd.record():
-        loss = weight.data() * (hvd.rank() + 1)
-    loss.backward()
+        losses = [weight.data() * slope for weight in weights]
+    if losses:
+        mx.autograd.backward(losses)
+
+
+def values(weights):
+    return [weight.data().asscalar() for weight in weights]
+
+
+def trainer_of(hvd, kind, weights, optimizer):
+    if kind == "optimizer":
+        return mx.gluon.Trainer(weights, hvd.DistributedOptimizer(optimizer))
+    return hvd.DistributedTrainer(weights, optimizer)
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("file", ["optimizer.states", "trainer.states"])
+@pytest.mark.parametrize("kind", ["trainer", "optimizer"])
+def test_stored_states_go_on_in_either_kind_of_trainer(hvd, version, file, kind):
+    """They hold a velocity of -0.5, and SGD with a rate and a momentum of 0.5."""
+    weights = [weight_of()]
+    trainer = trainer_of(hvd, kind, weights, mx.optimizer.SGD())
+    trainer.load_states(str(TESTS / "stored" / version / "mxnet" / file))
+    backward(weights, hvd.rank() + 1)
     trainer.step(1)
-    np.testing.assert_allclose(weight.data().asnumpy(), expected, 1e-6)
+    assert values(weights) == pytest.approx([-0.25 - 0.5 * total(hvd) / hvd.size()])
+
+
+def test_a_stored_optimizer_reduces_by_itself(hvd):
+    updater, array = mx.optimizer.get_updater(mx.optimizer.SGD()), mx.nd.zeros(1)
+    updater.set_states((TESTS / "stored/v1/mxnet/optimizer.states").read_bytes())
+    updater(0, mx.nd.full(1, hvd.rank() + 1), array)
+    assert array.asscalar() == pytest.approx(-0.25 - 0.5 * total(hvd) / hvd.size())
+
+
+def unpickled(data):
+    """MXNet's own pickles leave a parameter cut off from its gradient."""
+    weight, trainer = pickle.loads(data)
+    mx.autograd.mark_variables(weight.list_data(), weight.list_grad())
+    return [weight], trainer
+
+
+def test_a_stored_trainer(hvd):
+    """It is of one rank, and does not say so. So it takes the size of the whole batch."""
+    weights, trainer = unpickled((TESTS / "stored/v2/mxnet/trainer.pickle").read_bytes())
+    backward(weights, hvd.rank() + 1)
+    trainer.step(hvd.size())
+    assert values(weights) == pytest.approx([-0.75 - 0.5 * total(hvd) / hvd.size()])
+
+
+@pytest.mark.parametrize("kind", ["trainer", "optimizer"])
+def test_a_pickled_trainer_still_averages(hvd, kind):
+    weight = weight_of()
+    trainer = trainer_of(hvd, kind, [weight], mx.optimizer.SGD(learning_rate=1))
+    weights, trainer = unpickled(pickle.dumps((weight, trainer)))
+    backward(weights[: hvd.rank() == 0], 3)
+    trainer.step(1, ignore_stale_grad=True)
+    assert values(weights) == pytest.approx([-3 / hvd.size()])
+
+
+@pytest.mark.parametrize("kind", ["trainer", "two calls", "optimizer"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_a_parameter_that_only_some_ranks_use(hvd, kind, optimizer):
+    def chosen(weights, rank, step):
+        """In step 2 the last weight is unused, and in step 3 only rank 0 has a backward pass."""
+        uses = [[0, 1, 2], [0, 1 + rank % 2], [0] + [1] * rank, [1] * (rank == 0), [0, 1, 2]]
+        return [weights[index] for index in sorted(set(uses[step]))]
+
+    ours, expected = ([weight_of(name, 1) for name in "abc"] for _ in range(2))
+    options = {"learning_rate": 0.1, "wd": 0.1}
+    trainer = trainer_of(hvd, kind, ours, mx.optimizer.create(optimizer, **options))
+    alone = mx.gluon.Trainer(expected, optimizer, options)
+    for step in range(5):
+        backward(chosen(ours, hvd.rank(), step), hvd.rank() + 1 + step)
+        if kind == "two calls":
+            trainer.allreduce_grads()
+        (trainer.update if kind == "two calls" else trainer.step)(1, ignore_stale_grad=True)
+        with mx.autograd.record():
+            ranks = range(hvd.size())
+            loss = sum(w.data() * (r + 1 + step) for r in ranks for w in chosen(expected, r, step))
+        loss.backward()
+        alone.step(hvd.size(), ignore_stale_grad=True)
+    assert values(ours) == pytest.approx(values(expected), rel=1e-5)
+
+
+def test_gradients_that_are_set_by_hand_are_summed(hvd):
+    weight = weight_of()
+    weight.grad()[:] = hvd.rank() + 1
+    hvd.DistributedTrainer([weight], "sgd").allreduce_grads()
+    assert weight.grad().asscalar() == total(hvd)
+
+
+@pytest.mark.min_ranks(2)
+def test_a_trainer_unwraps_an_optimizer_unless_that_loses_its_process_set(hvd):
+    with process_sets(hvd, [0]) as (subset,):
+        wrapped = hvd.DistributedOptimizer(mx.optimizer.SGD(), process_set=subset)
+        with pytest.raises(ValueError, match="Give process_set"):
+            hvd.DistributedTrainer([weight_of()], wrapped)
+        with pytest.warns(UserWarning, match="unwrapped"):
+            trainer = hvd.DistributedTrainer(weights := [weight_of()], wrapped, process_set=subset)
+        backward(weights, hvd.rank() + 1)
+        trainer.step(1)
+        assert values(weights) == pytest.approx([-0.01 * (hvd.rank() + 1)])
+
+
+def test_the_wrapped_optimizers_own_methods_are_used(hvd):
+    class Halving(mx.optimizer.SGD):
+        def set_learning_rate(self, lr):
+            self.lr = lr / 2
+
+    optimizer = hvd.DistributedOptimizer(Halving())
+    optimizer.set_learning_rate(3)
+    assert optimizer.learning_rate == 1.5
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("grad_req", ["write", "add", "null"])
+def test_parameters_of_every_dtype_are_broadcast(hvd, grad_req):
+    bfloat16 = np.dtype([("bfloat16", np.uint16)])
+    dtypes = ["float16", "float32", "float64", "uint8", "int8", "int32", "int64", "bool", bfloat16]
+    parameters = {}
+    for number, dtype in enumerate(dtypes):
+        parameter = weight_of(grad_req=grad_req if dtype != "bool" else "null")
+        parameter.set_data(mx.nd.array([hvd.rank() == 0]))
+        if dtype is bfloat16:
+            parameter = mx.nd.amp_cast(parameter.data(), dtype)
+        elif dtype == "bool":
+            parameter = parameter.data().astype(dtype)
+        else:
+            parameter.cast(dtype)
+        parameters[str(number)] = parameter
+    hvd.broadcast_parameters(parameters)
+    *arrays, flag, brain = parameters.values()
+    assert values(arrays) == [1] * len(arrays) and flag.asnumpy().all()
+    assert mx.nd.amp_cast(brain, "float32").asscalar() == 1
+
+
+def test_a_deferred_broadcast_may_be_repeated_and_copied_while_the_root_has_loaded(hvd):
+    def make(value):
+        dense = mx.gluon.nn.Dense(1, use_bias=False, prefix="late")
+        dense.initialize(mx.init.Constant(value))
+        return dense
+
+    ones, resumed, fresh = mx.nd.ones((1, 1)), make(hvd.rank() + 1), make(hvd.rank() + 5)
+    if hvd.rank() == 0:
+        resumed(ones)
+    for _ in range(2):
+        hvd.broadcast_parameters(resumed.collect_params())
+    assert resumed(ones).asscalar() == 1
+    hvd.broadcast_parameters(fresh.collect_params())
+    twin = copy.deepcopy(fresh)
+    assert [twin(ones).asscalar(), fresh(ones).asscalar()] == [5, 5]
+
+
+COLLECTIVES = {
+    "allreduce": lambda hvd, x: hvd.allreduce(x, compression=hvd.Compression.fp16),
+    "grouped": lambda hvd, x: hvd.grouped_allreduce([x * 2, x])[1],
+    "allgather": lambda hvd, x: hvd.allgather(x),
+    "async": lambda hvd, x: hvd.synchronize(hvd.broadcast_async(x, 0)),
+    "scatter": lambda hvd, x: hvd.scatter(mx.nd.tile(x, hvd.size()), 0),
+}
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_a_gradient_through_a_collective_is_an_error_and_one_beside_it_is_none(hvd, collective):
+    if collective == "scatter" and hvd.engine_name() == "horovod":
+        pytest.skip("Horovod has no scatter")
+
+    def gradient(use):
+        weight = weight_of(start=2, grad_req="add")
+        with mx.autograd.record():
+            result = COLLECTIVES[collective](hvd, weight.data())
+            loss = weight.data() * use(result).mean()
+        loss.backward()
+        return weight.grad().asscalar()
+
+    assert gradient(lambda result: result.detach()) == 2
+    assert gradient(lambda result: mx.nd.array(result.asnumpy())) == 2
+    with pytest.raises(mx.MXNetError, match=r"no gradient in MXNet.*detach\(\)"):
+        gradient(lambda result: result)
+    mx.nd.waitall()
+
+
+def test_a_collective_of_what_needs_no_gradient_may_scale_a_loss(hvd):
+    weight, labels = weight_of(), mx.nd.ones(hvd.rank() + 1)
+    with mx.autograd.record():
+        loss = weight.data() * hvd.allreduce((labels > 0).sum(), op=hvd.Sum)
+    loss.backward()
+    assert weight.grad().asscalar() == total(hvd)
+    mx.nd.waitall()
