@@ -18,7 +18,8 @@ def test_rounding_is_no_alarm_and_a_drift_is_reported_with_its_size(hvd):
         updates, state = optimizer.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    step, random = update if hvd.rank() else jax.jit(update), np.random.default_rng(hvd.rank())
+    compiled = jax.jit(update, compiler_options={"xla_backend_optimization_level": 3})
+    step, random = update if hvd.rank() else compiled, np.random.default_rng(hvd.rank())
 
     def train(params, state, steps):
         for _ in range(steps):

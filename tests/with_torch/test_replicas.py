@@ -179,12 +179,12 @@ def test_rounding_is_no_alarm_and_does_not_hide_a_later_drift(hvd, dtype):
 def test_a_nan_on_one_rank_is_a_drift_and_on_all_ranks_none(hvd):
     def make():
         model = make_model()
-        model.spare = torch.nn.Parameter(torch.tensor([torch.nan, 1 + 2e-7 * hvd.rank()]))
+        model[2].spare = torch.nn.Parameter(torch.tensor([torch.nan, 1 + 2e-7 * hvd.rank()]))
         return model
 
     with checking("error"):
         (model, optimizer, ranks), _ = twins(hvd, make=make)
     train(model, optimizer, ranks)
-    model.spare.data[1] = torch.nan if hvd.rank() else 1
-    with pytest.raises(hvd.HorovodInternalError, match="'spare' differs by up to inf"):
+    model[2].spare.data[1] = torch.nan if hvd.rank() else 1
+    with pytest.raises(hvd.HorovodInternalError, match="spare' differs by up to inf"):
         train(model, optimizer, ranks, range(10))
