@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import queue
 import threading
 from collections.abc import Iterable, Iterator
@@ -37,9 +38,18 @@ class _ReadAhead:
 
     def __init__(self, loader: Any, batches: int) -> None:
         self.stopped = threading.Event()
+        self._process = os.getpid()
         self._queue: queue.Queue[Any] = queue.Queue(batches)
         self._thread = threading.Thread(target=self._read, args=[loader], daemon=True)
         self._thread.start()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the loader has no thread, and starts its own."""
+        return type(None), ()
+
+    def is_reading(self) -> bool:
+        """A fork leaves the thread behind."""
+        return self._process == os.getpid() and not self.stopped.is_set()
 
     def _read(self, loader: Any) -> None:
         try:
@@ -63,7 +73,7 @@ class _ReadAhead:
                 continue
             if not isinstance(item, _EndOfEpoch):
                 yield item
-            elif item.error:
+            elif item.error is not None:
                 self.stop()
                 raise item.error
             else:
@@ -96,7 +106,7 @@ class AsyncDataLoaderMixin:
 
     def __iter__(self: Any) -> Iterator[Any]:
         size = self.async_loader_queue_size
-        if size > 0 and (self._reader is None or self._reader.stopped.is_set()):
+        if size > 0 and not (self._reader and self._reader.is_reading()):
             self._reader = _ReadAhead(self, size)
         for number, batch in enumerate(self._reader.epoch() if size > 0 else self._iterate()):
             if self.debug_data_loader:

@@ -110,7 +110,7 @@ def add_up_and_check(rule: GradientRule, numbers: Sequence[int], subject: Subjec
     with as_tensorflow_errors():
         totals = rule.add_up(TENSORFLOW, None, [*check.contribute(measure), *numbers])
         check.conclude(totals[:WIDTH], partial(rule.add_up, TENSORFLOW, None))
-    return totals[WIDTH:]
+    return list(totals[WIDTH:])
 
 
 class _Node(NamedTuple):

@@ -1,6 +1,7 @@
 """`data.shard` gives each item to one reader, or says why it cannot."""
 
 import random
+from itertools import chain
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ def read(hvd, share, workers=0):
         own, errors = [int(row) for row in DataLoader(share, None, num_workers=workers)], []
     except RuntimeError as error:
         own, errors = [], [str(error)]
-    return sum(hvd.allgather_object(errors), []) or sorted(sum(hvd.allgather_object(own), []))
+    return [*chain(*hvd.allgather_object(errors))] or sorted(chain(*hvd.allgather_object(own)))
 
 
 def shuffled(seed):
