@@ -1,46 +1,57 @@
-"""All that the binding needs of `torch.compile`'s private names."""
+"""All that the binding needs of `torch.compile`'s private names.
+
+On a torch whose internals we do not know, every collective ends the graph and runs eagerly.
+"""
 
 from __future__ import annotations
 
-from functools import cache
-from typing import Any, Callable, TypeVar
+import inspect
+import sys
+from functools import cache, reduce
+from typing import Any, Callable, TypeVar, cast
 
 import torch
 
+from hvdbind.common.extension import KNOWN_INTERNALS
+
 F = TypeVar("F", bound=Callable[..., Any])
 
-try:
-    from torch._C._dynamo.eval_frame import (
-        _FrameAction,
-        _FrameExecStrategy,
-        set_code_exec_strategy,
-    )
-    from torch._library.custom_ops import CustomOpDef
-    from torch._library.effects import EffectType
-except ImportError:
-    IS_SUPPORTED = False
-else:
-    IS_SUPPORTED = hasattr(CustomOpDef, "register_effect")
+IS_SUPPORTED = torch.__version__ in KNOWN_INTERNALS["torch"]
 
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", bool)
 
 
 def eager_only(function: F) -> F:
-    """As `torch.compiler.disable`, which would slow every eager call and take seconds to import."""
-    if IS_SUPPORTED:
-        vars(function)["_torchdynamo_disable"] = True
-        with_its_callees = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-        set_code_exec_strategy(function.__code__, with_its_callees)
+    """The compiler ends its graph at this function, and traces nothing that it calls."""
+    if not IS_SUPPORTED:
+        return cast(F, torch.compiler.disable(function))
+    # That wrapper would slow every eager call, and take seconds to import.
+    frames = torch._C._dynamo.eval_frame
+    with_its_callees = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, with_its_callees)
+    vars(function)["_torchdynamo_disable"] = True
     return function
 
 
 def leave_alone(*functions: Callable[..., Any]) -> None:
+    """Applies `eager_only` to each, in the module or the class that defines it."""
     for function in functions:
-        eager_only(function)
+        *classes, name = function.__qualname__.split(".")
+        owner = reduce(getattr, classes, sys.modules[function.__module__])
+        setattr(owner, name, eager_only(function))
+
+
+def leave_methods_alone(owner: type) -> None:
+    """Applies `eager_only` to the public methods of a class, with those that it inherits."""
+    for name, method in inspect.getmembers(owner, inspect.isfunction):
+        if not name.startswith("_"):
+            setattr(owner, name, eager_only(method))
 
 
 def ordered_op(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """A custom op that the compiler neither drops, merges nor moves past another."""
+    from torch._library.effects import EffectType
+
     op = torch.library.custom_op(f"hvdbind::{name}", run, mutates_args=(), schema=schema)
     op.register_effect(EffectType.ORDERED)
 
@@ -70,7 +81,4 @@ def _order_in_inductor(op: Any) -> None:
 
 
 def takes_collectives() -> bool:
-    """For code that is being compiled. Under `fullgraph=True`, torch's error quotes the line."""
-    if not IS_SUPPORTED:
-        torch._dynamo.graph_break()  # hvdbind's compiled collectives are tested with torch 2.13
     return IS_SUPPORTED
