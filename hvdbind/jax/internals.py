@@ -1,38 +1,28 @@
-"""All that the binding needs of JAX's private names: an effect that keeps ops in order."""
+"""All that the binding needs of JAX's private names: an effect that keeps ops in order.
+
+JAX hears of it only when the first op is traced. On a JAX whose internals we do not know, an op is
+an ordered `io_callback`, which is slower and cannot stand in `remat` or a custom derivative.
+"""
 
 from __future__ import annotations
 
+from functools import cache, partial
 from typing import Any
 
 import jax
+from jax.experimental import io_callback
+from jax.extend.core import Effect, Primitive, get_opaque_trace_state
+from jax.interpreters import mlir
 
 from hvdbind.common import job
+from hvdbind.common.extension import KNOWN_INTERNALS
 from hvdbind.xla import ffi
 
-TESTED_VERSIONS = "0.10"
+_IS_SUPPORTED = jax.__version__ in KNOWN_INTERNALS["jax"]
 _IN_HOST_MEMORY = ("cpu",)
 
-try:
-    from jax._src import core, dispatch, effects
-    from jax.extend.core import Effect, Primitive
-    from jax.interpreters import mlir
-
-    _ALLOWED_IN = (
-        effects.lowerable_effects,
-        effects.ordered_effects,
-        effects.control_flow_allowed_effects,
-        effects.remat_allowed_effects,
-        effects.custom_derivatives_allowed_effects,
-        effects.partial_eval_kept_effects,
-    )
-    _is_eager, _tokens, _TokenSet = core.trace_state_clean, dispatch.runtime_tokens, mlir.TokenSet
-except (ImportError, AttributeError) as error:
-    raise ImportError(
-        f"hvdbind.jax uses parts of JAX that {jax.__version__} lacks ({error}). "
-        f"Install a version that it is tested with: {TESTED_VERSIONS}."
-    ) from None
-
-_init_error = jax.errors.JaxRuntimeError.__init__
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
 
 
 class _Communication(Effect):
@@ -43,30 +33,88 @@ _EFFECT = _Communication()
 
 
 def is_tracing() -> bool:
-    return not _is_eager()
+    return bool(get_opaque_trace_state() != _EAGER)
 
 
 def ordered_primitive(name: str) -> Any:
     """One that runs its `instruction`, and whose `results` are ShapedArrays."""
+    effects = _own_effects if _IS_SUPPORTED else _callback_effects
     primitive = Primitive(name)
     primitive.multiple_results = True
-    primitive.def_effectful_abstract_eval(lambda *_, results, **__: (results, {_EFFECT}))
-    mlir.register_lowering(primitive, _lower)
+    primitive.def_effectful_abstract_eval(lambda *_, results, **__: (results, effects()))
+    mlir.register_lowering(primitive, _lower if _IS_SUPPORTED else mlir.lower_fun(_call_back))
     return primitive
+
+
+def _run_on_host(instruction: str, results: Any, *arrays: Any) -> tuple[Any, ...]:
+    try:
+        return tuple(ffi.run_on_arrays(instruction, arrays, results))
+    except Exception as error:
+        raise RuntimeError(f"{ffi.ERROR_PREFIX}{error}") from error
+
+
+def _call_back(*arrays: Any, instruction: str, results: Any, **_: Any) -> Any:
+    wanted = tuple(jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results)
+    return io_callback(partial(_run_on_host, instruction, wanted), wanted, *arrays, ordered=True)
+
+
+@cache
+def _callback_effects() -> Any:
+    job.queues.append(jax.effects_barrier)
+    return jax.make_jaxpr(lambda: io_callback(lambda: None, None, ordered=True))().effects
+
+
+@cache
+def _own_effects() -> Any:
+    from jax._src import dispatch, effects
+
+    for allowed in (
+        effects.lowerable_effects,
+        effects.ordered_effects,
+        effects.control_flow_allowed_effects,
+        effects.remat_allowed_effects,
+        effects.custom_derivatives_allowed_effects,
+        effects.partial_eval_kept_effects,
+    ):
+        allowed.add_type(_Communication)
+    jax.ffi.register_ffi_target(ffi.TARGET, jax.ffi.pycapsule(ffi.HANDLER), platform="cpu")
+    job.queues.append(partial(_wait_for_queued_ops, dispatch.runtime_tokens))
+    _start_anew_after_errors(dispatch.runtime_tokens)
+    return frozenset([_EFFECT])
+
+
+def _wait_for_queued_ops(tokens: Any) -> None:
+    """A jitted function returns before it has run. Raises if one has failed unnoticed."""
+    if token := tokens.current_tokens.pop(_EFFECT, None):
+        token.block_until_ready()
+
+
+def _start_anew_after_errors(tokens: Any) -> None:
+    """JAX would fail every later op with the same error, even once the program has seen it."""
+    initialize = jax.errors.JaxRuntimeError.__init__
+
+    def note(error: BaseException, *arguments: Any) -> None:
+        initialize(error, *arguments)
+        if ffi.ERROR_PREFIX in str(error):
+            tokens.clear()
+
+    jax.errors.JaxRuntimeError.__init__ = note
 
 
 def _lower(context: Any, *operands: Any, instruction: str, **_: Any) -> list[Any]:
     in_place = all(platform in _IN_HOST_MEMORY for platform in context.module_context.platforms)
     emit = _call_in_place if in_place else _call_on_host
     token, *results = emit(context, context.tokens_in.get(_EFFECT), operands, instruction)
-    context.set_tokens_out(context.tokens_in.update_tokens(_TokenSet({_EFFECT: token})))
+    context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({_EFFECT: token})))
     return list(results)
 
 
 def _call_in_place(context: Any, token: Any, operands: Any, instruction: str) -> Any:
+    from jax._src.core import abstract_token
+
     context = context.replace(
-        avals_in=[core.abstract_token, *context.avals_in],
-        avals_out=[core.abstract_token, *context.avals_out],
+        avals_in=[abstract_token, *context.avals_in],
+        avals_out=[abstract_token, *context.avals_out],
     )
     lowering = jax.ffi.ffi_lowering(ffi.TARGET, has_side_effect=True)
     return lowering(context, token, *operands, instruction=instruction)
@@ -75,34 +123,8 @@ def _call_in_place(context: Any, token: Any, operands: Any, instruction: str) ->
 def _call_on_host(context: Any, token: Any, operands: Any, instruction: str) -> Any:
     """For other devices, whose arrays JAX copies to the host and back."""
     given, wanted = context.avals_in, context.avals_out
-
-    def call(*arrays: Any) -> tuple[Any, ...]:
-        try:
-            return tuple(ffi.run_on_arrays(instruction, arrays, wanted))
-        except Exception as error:
-            raise RuntimeError(f"{ffi.ERROR_PREFIX}{error}") from error
-
+    call = partial(_run_on_host, instruction, wanted)
     results, token, _ = mlir.emit_python_callback(
         context, call, token, list(operands), given, wanted, has_side_effect=True
     )
     return [token, *results]
-
-
-def _wait_for_queued_ops() -> None:
-    """A jitted function returns before it has run. Raises if one has failed unnoticed."""
-    if token := _tokens.current_tokens.pop(_EFFECT, None):
-        token.block_until_ready()
-
-
-def _note_error(error: BaseException, *arguments: Any) -> None:
-    """JAX would fail every later op with the same error, so start anew once the program has it."""
-    _init_error(error, *arguments)
-    if ffi.ERROR_PREFIX in str(error):
-        _tokens.clear()
-
-
-for allowed in _ALLOWED_IN:
-    allowed.add_type(_Communication)
-jax.ffi.register_ffi_target(ffi.TARGET, jax.ffi.pycapsule(ffi.HANDLER), platform="cpu")
-jax.errors.JaxRuntimeError.__init__ = _note_error
-job.queues.append(_wait_for_queued_ops)
