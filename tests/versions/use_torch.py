@@ -1,0 +1,94 @@
+"""The checks of one torch. Rank 1 compiles nothing, so a compiled op must pair with an eager one."""
+
+import checks
+import torch
+from outcomes import BREAKS_GRAPH, IN_GRAPH, Outcome
+
+import hvdbind.torch as hvd
+
+
+def compiled(function, backend="aot_eager", **options):
+    return function if hvd.rank() else torch.compile(function, backend=backend, **options)
+
+
+def takes_collectives():
+    """Whether rank 0's graph holds an allreduce."""
+    targets = []
+
+    def note(graph, _):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    result = compiled(lambda own: hvd.allreduce(own + 1) * 2, note)(
+        torch.tensor([hvd.rank() * 1.0])
+    )
+    checks.same(result, [3])
+    return hvd.broadcast_object(any("hvdbind" in target for target in targets))
+
+
+def check_collectives(own, whole):
+    def run(own):
+        return checks.blocking_collectives(hvd, own.detach()), checks.scaled_sum(hvd, own)
+
+    own = own.clone().requires_grad_()
+    results, loss = compiled(run, fullgraph=whole)(own)
+    checks.check_blocking(hvd, [result.detach() for result in results])
+    loss.backward()
+    checks.check_gradient(own.grad)
+
+
+def check_handles(own):
+    def run(own):
+        handle = hvd.allreduce_async(own * 2, op=hvd.Sum)
+        return hvd.synchronize(handle) + hvd.allreduce_(own + hvd.broadcast_object(1), op=hvd.Sum)
+
+    checks.same(compiled(run)(own), [2 * 3 + 5])
+
+
+def check_order_under_inductor(own):
+    """The graph has no op that Inductor would write C++ for, which takes far longer."""
+
+    def run(own, other):
+        first = hvd.allreduce(own @ own @ own, op=hvd.Sum)
+        hvd.allreduce(own, op=hvd.Sum)
+        twins = [hvd.allreduce(other, op=hvd.Sum) for _ in range(2)]
+        return twins[1], first
+
+    options = {"fx_graph_cache": False}  # a cached graph would skip our lowering
+    function = compiled(run, "inductor", fullgraph=True, options=options)
+    second, first = function(torch.eye(4) * own, torch.eye(4) * own * 10)
+    checks.same(first, torch.eye(4).numpy() * (1 + 8))
+    checks.same(second, torch.eye(4).numpy() * 30)
+
+
+def check_training(wrap):
+    features, targets, weights = map(torch.from_numpy, checks.own_problem(hvd))
+    model = torch.nn.Linear(3, 1, bias=False)
+    model.load_state_dict({"weight": weights.T})
+    sgd = torch.optim.SGD(model.parameters(), checks.RATE)
+    optimizer = hvd.DistributedOptimizer(sgd, model.named_parameters())
+    hvd.broadcast_parameters(model.state_dict(), 0)
+    hvd.broadcast_optimizer_state(optimizer, 0)
+
+    @wrap
+    def step():
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(model(features), targets).backward()
+        optimizer.step()
+
+    for _ in range(checks.STEPS):
+        step()
+    checks.check_trained(model.weight.detach().T)
+
+
+def check():
+    own, number = torch.from_numpy(checks.own_input(hvd)), torch.tensor([hvd.rank() + 1.0])
+    checks.check_eager(hvd, own)
+    check_training(lambda step: step)
+    whole = takes_collectives()
+    check_collectives(own, whole)
+    check_handles(number)
+    check_training(compiled)
+    if whole:
+        check_order_under_inductor(number)
+    return Outcome(f"torch {torch.__version__}", IN_GRAPH if whole else BREAKS_GRAPH)
