@@ -21,6 +21,15 @@ IS_SUPPORTED = torch.__version__ in KNOWN_INTERNALS["torch"]
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", bool)
 
 
+def is_making_fx() -> bool:
+    """Whether this thread is inside `make_fx` or `torch.export`."""
+    if not (tracer := sys.modules.get("torch.fx.experimental.proxy_tensor")):
+        return False
+    # The public name came with torch 2.5. Neither is there while another thread imports the module.
+    find = vars(tracer).get("get_proxy_mode") or vars(tracer).get("get_innermost_proxy_mode")
+    return bool(find and find())
+
+
 def eager_only(function: F) -> F:
     """The compiler ends its graph at this function, and traces nothing that it calls."""
     if not IS_SUPPORTED:

@@ -33,20 +33,23 @@ def _even_rows(checked: Submission, rows: Any) -> Any:
     return rows * len(ranks) if checked.kind == ALLGATHER else rows
 
 
-def instruction(checked: Submission, name: str | None, process_set: ProcessSet) -> str:
+def instruction(
+    checked: Submission, name: str | None, process_set: ProcessSet, structure: str = ""
+) -> str:
     """An op without a `name` takes its number when it runs, like an eager one."""
     return _collective(
         checked.kind, name, stored_sets.store(process_set),
-        checked.op, checked.prescale, checked.postscale, checked.root,
+        checked.op, checked.prescale, checked.postscale, checked.root, structure,
     )  # fmt: skip
 
 
 @ffi.register("collective")
 def _collective(
     kind: str, name: str | None, ranks: list[int] | None,
-    op: int, prescale: float, postscale: float, root: int,
+    op: int, prescale: float, postscale: float, root: int, structure: str = "",
 ) -> ffi.Handler:  # fmt: skip
-    call = Call(kind, name, stored_sets.restore(ranks), op, None, prescale, postscale, root)
+    process_set = stored_sets.restore(ranks)
+    call = Call(kind, name, process_set, op, None, prescale, postscale, root, structure=structure)
 
     def run(operands: list[Buffer], results: list[Buffer]) -> None:
         arrived = collectives.run(OPERANDS, call, list(map(Operand, operands, results)))

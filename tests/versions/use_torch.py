@@ -1,4 +1,4 @@
-"""The checks of one torch. Rank 1 compiles nothing, so a compiled op must pair with an eager one."""
+"""The checks of one torch. Rank 1 compiles nothing, so compiled ops must pair with eager ones."""
 
 import checks
 import torch
