@@ -15,6 +15,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
+from harness.forks import SERVERS, preloaded  # noqa: E402
 from harness.jobs import OVERLAPS, Plan, SharedJob  # noqa: E402
 from harness.network import Network, obstacle  # noqa: E402
 from harness.programs import START, UNMET, Programs, require  # noqa: E402
@@ -31,11 +32,16 @@ def pytest_addoption(parser):
     )
 
 
-def pytest_configure():
-    """A background command and `nohup` ignore signals, which the programs here would inherit."""
+def pytest_configure(config):
+    config.addinivalue_line("markers", "preloaded(name): the fork server for `programs`, or None")
+    # A background command and `nohup` ignore signals, which the programs here would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+def pytest_unconfigure():
+    SERVERS.close()
 
 
 def frameworks(config):
@@ -161,9 +167,17 @@ def pytest_pyfunc_call(pyfuncitem):
 
 @pytest.fixture
 def programs(request, shared_job, tmp_path):
-    """Starts programs of the test's own."""
+    """Starts programs of the test's own, as forks that have the folder's framework imported.
+
+    The marker `preloaded` names another server, or None for a test that needs new Pythons.
+    """
     shared_job.end()  # MPI's ranks spin while they wait, and would slow the test down
-    with Programs(tmp_path, request.config.getoption("--engine")) as started:
+    engine, marker = (
+        request.config.getoption("--engine"),
+        request.node.get_closest_marker("preloaded"),
+    )
+    usual = preloaded(request.path.parent.name.removeprefix("with_"), engine)
+    with Programs(tmp_path, engine, marker.args[0] if marker else usual) as started:
         yield started
 
 

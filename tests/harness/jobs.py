@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
+from harness.forks import forked, preloaded
 from harness.programs import TIME_LIMIT, VARIANTS, environment, kill_tree, launcher
 
 STRAGGLER_SECONDS = 2  # after a failure, for the other ranks to say how they fared
@@ -48,11 +49,17 @@ class SharedJob:
             door.bind(str(folder / "door"))
             door.listen()
             door.settimeout(0.2)
-            command = [sys.executable, "-m", "harness.rank", *plan]
+            program = [sys.executable, "-m", "harness.rank", *plan]
+            command = [*launcher(plan.engine, plan.layout, network), *program]
+            variables = environment(**VARIANTS.get(plan.framework, {}))
+            if plan.engine == "shm":
+                # Forks have the same hashes and addresses, which would hide an order that
+                # depends on them. So one rank has a Python of its own.
+                variables["FRESH_RANK"] = "1"
             self._process = subprocess.Popen(
-                [*launcher(plan.engine, plan.layout, network), *command],
+                forked(command, preloaded(plan.framework, plan.engine), variables),
                 cwd=folder,
-                env=environment(**VARIANTS.get(plan.framework, {})),
+                env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

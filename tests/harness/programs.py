@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from harness.forks import forked
 from harness.network import CABLE
 
 TESTS = Path(__file__).parent.parent
@@ -30,7 +31,10 @@ VARIANTS = {
     "cuda-staged": {"ROUTE": "staged"},
     "cuda-nccl": {"ROUTE": "nccl", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"},
 }
-START = "import os, sys, time, numpy as np, pytest, hvdbind, hvdbind.numpy as hvd\n"
+START = (
+    "import os, sys, time, numpy as np, hvdbind, hvdbind.numpy as hvd; "
+    "from harness.lazily import pytest\n"
+)
 ON_OPEN_MPI = ["env", "MPI4PY_LIBMPI=libmpi.so.40"]  # the system's. Without it, MPICH from pip
 
 
@@ -115,9 +119,12 @@ def eventually(condition, seconds=30):
 
 
 class Programs:
-    def __init__(self, folder, engine):
+    """`preloaded` says which fork server runs them. By default each has a Python of its own."""
+
+    def __init__(self, folder, engine, preloaded=None):
         self.folder = folder
         self.engine = engine
+        self._preloaded = preloaded
         self._started = []
 
     def __enter__(self):
@@ -134,7 +141,9 @@ class Programs:
 
     def start(self, command, **variables):
         pipes = dict.fromkeys(["stdout", "stderr", "stdin"], subprocess.PIPE)
-        process = subprocess.Popen(command, cwd=self.folder, env=environment(**variables), **pipes)
+        variables = environment(**variables)
+        command = forked(command, self._preloaded, variables)
+        process = subprocess.Popen(command, cwd=self.folder, env=variables, **pipes)
         self._started.append(process)
         return process
 
