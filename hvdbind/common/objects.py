@@ -1,7 +1,13 @@
-"""Collectives on Python objects. Pickles pass only between the ranks of one job."""
+"""Collectives on Python objects.
+
+Opening a pickle runs code, and Gloo and MPI take data from anyone who can reach their ports. So in
+a job that has a secret, each pickle ends with an HMAC, which is checked before it is opened.
+"""
 
 from __future__ import annotations
 
+import hmac
+import io
 import pickle
 from typing import Any
 
@@ -17,6 +23,7 @@ from hvdbind.contract.framework import Framework
 from hvdbind.contract.ops import ALLGATHER, BROADCAST
 
 UNPICKLABLE = -1  # sent in place of a length, so that the peers fail too and do not wait
+SIGNATURE_BYTES = 32
 
 
 def broadcast_object(
@@ -27,7 +34,7 @@ def broadcast_object(
     data, lengths = _announce(framework, call, obj if is_root else None)
     _check_pickled([validation.parse_root(root_rank, own_members(process_set))], lengths)
     data = _exchange(framework, call, "data", data if is_root else np.empty(lengths[0], np.uint8))
-    return obj if is_root else pickle.loads(data.data)
+    return obj if is_root else _unpickle(data, root_rank)
 
 
 def allgather_object(
@@ -35,15 +42,43 @@ def allgather_object(
 ) -> list[Any]:
     call = Call(ALLGATHER, name, process_set)
     data, lengths = _announce(framework, call, obj)
-    _check_pickled(list(own_members(process_set).ranks), lengths)
+    senders = list(own_members(process_set).ranks)
+    _check_pickled(senders, lengths)
     gathered = _exchange(framework, call, "data", data)
-    return [pickle.loads(part.data) for part in np.split(gathered, np.cumsum(lengths)[:-1])]
+    return list(map(_unpickle, np.split(gathered, np.cumsum(lengths)[:-1]), senders))
+
+
+def _pickle(obj: Any) -> NDArray[Any]:
+    file = io.BytesIO()
+    cloudpickle.dump(obj, file)
+    if secret := job.connected().engine.secret:
+        file.write(_signature(secret, file.getbuffer()))
+    return np.frombuffer(file.getbuffer(), np.uint8)
+
+
+def _unpickle(data: NDArray[Any], sender: int) -> Any:
+    if secret := job.connected().engine.secret:
+        data, signature = data[:-SIGNATURE_BYTES], data[-SIGNATURE_BYTES:].tobytes()
+        if not hmac.compare_digest(signature, _signature(secret, data.data)):
+            raise HorovodInternalError(
+                f"The object from rank {sender} is not signed with this job's secret, so it was "
+                "not opened. Check that the ranks make the same calls, and have the same "
+                "HVDBIND_SECRET if any. If they do, it was altered on the network."
+            )
+    return pickle.loads(data.data)
+
+
+def _signature(secret: str, pickled: memoryview) -> bytes:
+    """The prefix keeps a proof from a connection's handshake from passing as one."""
+    signer = hmac.new(secret.encode(), b"pickle", "sha256")
+    signer.update(pickled)
+    return signer.digest()
 
 
 def _announce(framework: Framework, call: Call, obj: Any) -> tuple[NDArray[Any], NDArray[Any]]:
     """Pickles the object and exchanges lengths."""
     try:
-        data = np.frombuffer(bytearray(cloudpickle.dumps(obj)), np.uint8)
+        data = _pickle(obj)
     except Exception:
         _exchange(framework, call, "length", np.array([UNPICKLABLE], np.int64))
         raise

@@ -77,6 +77,7 @@ class Engine(Protocol):
     name: str
     place: Place
     in_shared_memory: bool  # so that communicating takes a core, and never waits for a network
+    secret: str  # that only the job's ranks know. Empty if it has none, as in shared memory
 
     def plan(self, submission: Submission) -> Plan: ...
 
