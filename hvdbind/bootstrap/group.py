@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import Callable, NamedTuple
+from typing import Callable, NamedTuple, TypeVar
 
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.launch import Launch
@@ -19,13 +20,13 @@ DEFERENCE_SECONDS = 1.0
 ASKING_SECONDS = 0.1  # between questions to the launcher
 
 _log = logging.getLogger("hvdbind")
-_rendezvous_count: Counter[object] = Counter()  # so that a second init() meets afresh
+_Result = TypeVar("_Result")
 
 
 class Group(NamedTuple):
     rank: int
     launched: tuple[int, ...]  # each member's rank as the launcher counts
-    token: str  # the same on all members, and in no other rendezvous
+    token: str  # the same on all members, and in no other job
     one_host: bool
     agent: str | None = None  # the address of hvdrun's on this host
 
@@ -42,9 +43,9 @@ def launched_group(launch: Launch, ranks: Sequence[int] | None) -> Group:
             "cannot connect them. Start the job with `hvdrun -np N`, which takes the same options."
         )
     members = choose_members(launch.rank, launch.size, ranks)
-    occasion = launch.job, launch.generation, members
-    _rendezvous_count[occasion] += 1
-    token = repr((occasion, _rendezvous_count[occasion]))
+    # It does not count the calls of init(), as one rank may have needed more than another. It keeps
+    # this form in every version, so that ranks of two versions meet and can say so.
+    token = repr(((launch.job, launch.generation, members), 1))
     one_host = launch.size in (1, launch.local_size)
     return Group(members.index(launch.rank), members, token, one_host, launch.agent)
 
@@ -58,13 +59,38 @@ def choose_members(rank: int, size: int, ranks: Sequence[int] | None) -> tuple[i
     return tuple(ranks or range(size))
 
 
+def socket_name(token: str) -> str:
+    """That of an abstract Unix socket, which needs no file."""
+    return f"\0hvdbind-{hashlib.sha256(token.encode()).hexdigest()[:32]}"
+
+
+def failed_on(rank: int, cause: str = "") -> HorovodInternalError:
+    ending = f": {cause}" if cause else ", whose message gives the cause."
+    return HorovodInternalError(f"init() failed on rank {rank}{ending}")
+
+
+def in_thread(call: Callable[[], _Result], name: str) -> Future[_Result]:
+    """Runs a library's call that nothing can interrupt, in a thread that can be left behind."""
+    outcome: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name=f"hvdbind {name}", daemon=True).start()
+    return outcome
+
+
 class InitStallCheck:
     """Applies the stall limits to a wait in `init()`."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group | None = None) -> None:
+        """Without a `group`, only `check_limits` has a use."""
         self.reported = False  # by this rank, or by one that has said so
-        self._launched = group.launched
-        self._agent = group.agent
+        self._launched = group.launched if group else ()
+        self._agent = group.agent if group else None
         self._limits = settings.stall_limits()
         self._started = time.monotonic()
         self._ask_at = self._started + ASKING_SECONDS
@@ -85,7 +111,8 @@ class InitStallCheck:
         awaited = {self._launched[rank] for rank in missing}
         if sure and (exited := awaited & self._exited()):
             raise HorovodInternalError(
-                f"{name_ranks(exited)} exited without calling init(). Every rank must call it."
+                f"{name_ranks(exited)} exited without calling init(), or after it had failed. "
+                "Every rank must call it."
             )
         self.check_limits(name_ranks(awaited), claim)
 

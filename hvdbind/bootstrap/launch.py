@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Callable, NamedTuple
@@ -14,6 +15,7 @@ COORDINATOR = "HVDBIND_COORDINATOR"
 SECRET = "HVDBIND_SECRET"
 WORKER = "HVDBIND_WORKER"  # only in an elastic job, where ranks change
 GENERATION = "HVDBIND_GENERATION"
+OUTER = "HVDBIND_OUTER"  # the launches that hvdrun itself runs in, as `fingerprints` gives them
 
 
 class CoordinatorAddress(NamedTuple):
@@ -42,6 +44,8 @@ class Launch(NamedTuple):
     coordinator: CoordinatorAddress | None = None
     worker: int | None = None
     generation: int = 0
+    neighbours: tuple[int, ...] = ()  # the ranks on this host
+    offers_mpi: bool = False  # whether MPI can connect its ranks
 
     @property
     def process(self) -> int | None:
@@ -61,6 +65,8 @@ _TORCH = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _MPICH = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
 _FIELDS = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
 _SLURM = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+_SLURM_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID")
+_PMI = ("PMI_RANK", "PMI_FD", "PMI_CONTROL_PORT", "PMIX_RANK")  # any of which `srun --mpi` sets
 _PALS = ("PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE")
 _JSRUN = tuple(f"JSM_NAMESPACE_{field}" for field in _FIELDS)
 _FLUX = ("FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID")
@@ -76,6 +82,10 @@ class _Signs(NamedTuple):
 
     def agree(self, one: Mapping[str, str], other: Mapping[str, str]) -> bool:
         return all(one.get(mark) == other.get(mark) for mark in self.marks)
+
+    def fingerprint(self, environment: Mapping[str, str]) -> str:
+        names = (*self.marks, *self.variables, *_SLURM_STEP)
+        return f"{zlib.crc32(ascii([environment.get(name) for name in names]).encode()):x}"
 
 
 _BARE_TORCH = _Signs("torchrun", _TORCH[:2], _TORCH)  # which scripts and images set by hand too
@@ -113,13 +123,26 @@ _TORCH_JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
 Ancestors = Callable[[], Sequence[Mapping[str, str]]]  # their environments
 
 
-def recognise(environment: Mapping[str, str], ancestors: Ancestors = tuple) -> Launch:
+def recognise(
+    environment: Mapping[str, str],
+    ancestors: Ancestors = tuple,
+    is_under_srun_prompt: Callable[[], bool] = bool,
+) -> Launch:
     found = [signs for signs in _LAUNCHERS if signs.are_in(environment)]
     if not found:
         return ALONE
     while len(found) > 1 and _is_stale(found[0], found[1:], environment, ancestors):
-        del found[0]
+        # hvdrun's variables, for one, would also pass for Ray's and for horovodrun's.
+        found = [signs for signs in found if signs.variables != found[0].variables]
+    if found[0].launcher == "srun" and is_under_srun_prompt():
+        return ALONE
     return _add_nodes(_complete(_read(found[0], environment), environment), environment)
+
+
+def fingerprints(environment: Mapping[str, str]) -> str:
+    """A word for each launch that the environment tells of."""
+    found = (signs for signs in _LAUNCHERS if signs.are_in(environment))
+    return " ".join(signs.fingerprint(environment) for signs in found)
 
 
 def _read(signs: _Signs, environment: Mapping[str, str]) -> Launch:
@@ -136,13 +159,17 @@ def _read(signs: _Signs, environment: Mapping[str, str]) -> Launch:
 def _is_stale(
     signs: _Signs, others: list[_Signs], environment: Mapping[str, str], ancestors: Ancestors
 ) -> bool:
-    """Whether a launch of one rank only lingers around another, whose ranks it would set apart.
+    """Whether a launch only lingers around another, whose ranks it would set apart.
 
     It may just as well be inside that one, as in `srun -n4 hvdrun -np 1`. The outer launcher is
-    the one whose variables some ancestor has without those of the other.
+    the one whose variables some ancestor has without those of the other. srun's tasks descend from
+    a daemon that has neither, so hvdrun also says which launches were there before it.
     """
     if _read(signs, environment).size != 1:
-        return False
+        # The order of `_LAUNCHERS` decides, except that hvdrun's ranks may start srun.
+        others = [o for o in others if (signs.launcher, o.launcher) == ("hvdrun", "srun")]
+        if not others:
+            return False
     if signs is _BARE_TORCH:
         return True
     rival = next((o for o in others if _say_several(o, environment)), None)
@@ -152,7 +179,9 @@ def _is_stale(
         has_own, has_rivals = signs.agree(ancestor, environment), rival.agree(ancestor, environment)
         if has_own != has_rivals:
             return has_own
-    if signs.launcher in ("hvdrun", "Ray"):  # these pass our own environment to other hosts
+    if signs.launcher == "hvdrun" and OUTER in environment:
+        return rival.fingerprint(environment) not in environment[OUTER].split()
+    if signs.launcher in ("hvdrun", "Ray"):  # Ray's ranks get their variables after they start
         return False
     said = ", ".join(f"{name}={environment[name]}" for name in rival.marks)
     raise ValueError(
@@ -197,11 +226,20 @@ def _complete(launch: Launch, environment: Mapping[str, str]) -> Launch:
     if launch.launcher == "torchrun" and "MASTER_PORT" in environment:
         return launch._replace(job=" ".join(environment.get(name, "") for name in _TORCH_JOB))
     if launch.launcher == "srun":
-        tasks = _tasks_per_node(environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
-        node = _number(environment, "SLURM_NODEID")
-        if node is not None and node < len(tasks):
-            return launch._replace(local_size=tasks[node])
-    return launch
+        return _complete_srun(launch, environment)
+    return launch._replace(offers_mpi=launch.launcher == "mpirun")
+
+
+def _complete_srun(launch: Launch, environment: Mapping[str, str]) -> Launch:
+    tasks = _tasks_per_node(environment.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    node = _number(environment, "SLURM_NODEID")
+    step = [environment.get(name, "") for name in _SLURM_STEP]
+    return launch._replace(
+        local_size=tasks[node] if node is not None and node < len(tasks) else None,
+        job=f"Slurm {'.'.join(step)}" if all(step) else None,
+        neighbours=tuple(map(int, re.findall(r"\d+", environment.get("SLURM_GTIDS", "")))),
+        offers_mpi=any(name in environment for name in _PMI),
+    )
 
 
 def _add_nodes(launch: Launch, environment: Mapping[str, str]) -> Launch:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
+from hvdbind.bootstrap import launch, settings
 from hvdbind.contract.engine import Place
 
 
@@ -29,12 +30,14 @@ def places(hosts: Sequence[Hashable]) -> list[Place]:
 def rank_variables(hosts: Sequence[str]) -> list[dict[str, str]]:
     """What a launcher tells each rank about its place."""
     nodes = list(dict.fromkeys(hosts))
+    outer = launch.fingerprints(settings.environment()) or "none"
     return [
         {
             **{f"HOROVOD_{field.upper()}": str(n) for field, n in zip(Place._fields[:6], place)},
             "HOROVOD_HOSTNAME": host,
             "HVDBIND_NODE_RANK": str(nodes.index(host)),
             "HVDBIND_NODE_COUNT": str(len(nodes)),
+            launch.OUTER: outer,
         }
         for host, place in zip(hosts, places(hosts))
     ]

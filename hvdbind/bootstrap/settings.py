@@ -15,8 +15,10 @@ from hvdbind.bootstrap.launch import ALONE, JOB, SECRET, Launch, check_alone, re
 from hvdbind.contract.engine import Place
 
 CHECK_REPLICAS = "HVDBIND_CHECK_REPLICAS"
+ELASTIC = "HOROVOD_ELASTIC"
 ENGINE = "HVDBIND_ENGINE"
 ENGINES = ("auto", "shm", "mpi", "gloo", "horovod")
+HIERARCHICAL = "HOROVOD_HIERARCHICAL_ALLREDUCE"
 INTERFACE = "HOROVOD_GLOO_IFACE"
 LINK_TIMEOUT = "HOROVOD_GLOO_TIMEOUT_SECONDS"
 NCCL_SETUP = "HVDBIND_NCCL_SETUP_SECONDS"
@@ -57,7 +59,7 @@ def pass_alias_on() -> None:
 
 
 def launch() -> Launch:
-    return recognise(os.environ, ancestors.environments)
+    return recognise(os.environ, ancestors.environments, ancestors.is_under_srun_prompt)
 
 
 def checked_launch() -> Launch:
@@ -138,7 +140,7 @@ def fusion_bytes() -> int:
 
 
 def hierarchical(default: bool) -> bool:
-    return bool(_amount("HOROVOD_HIERARCHICAL_ALLREDUCE", default))
+    return bool(_amount(HIERARCHICAL, default))
 
 
 def overlap(default: bool) -> bool:
@@ -206,7 +208,7 @@ def log_level() -> str | None:
 
 def is_elastic() -> bool:
     """Whether the ranks and their number may change, under hvdrun or horovodrun."""
-    return bool(_amount("HOROVOD_ELASTIC", 0))
+    return bool(_amount(ELASTIC, 0))
 
 
 def stall_limits(environment: Mapping[str, str] = os.environ) -> StallLimits:

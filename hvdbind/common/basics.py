@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from hvdbind import engines
-from hvdbind.bootstrap import settings
+from hvdbind.bootstrap import seats, settings
 from hvdbind.bootstrap.descriptors import fill_standard_descriptors
 from hvdbind.bootstrap.exiting import is_failing
 from hvdbind.bootstrap.worker_events import JOINED, LEFT, tell_launcher
@@ -79,7 +79,11 @@ def _start(arguments: _Arguments) -> None:
     initial = sets.usable_at(expected_size, given)
     wanted = [entry.mpi_comm or tuple(entry.ranks or ()) for entry in initial]
     tell_launcher(settings.launch(), JOINED, None)
-    job.running = job.Job(engines.start(imported_frameworks, comm, wanted, dynamic))
+    try:
+        job.running = job.Job(engines.start(imported_frameworks, comm, wanted, dynamic))
+    except BaseException:
+        seats.leave()
+        raise
     # Registered last so that it runs first, before any framework's own teardown.
     atexit.unregister(shutdown)
     atexit.register(shutdown)
@@ -117,6 +121,7 @@ def _leave() -> None:
             return
         sets.forget_all()
         children.announce()
+        seats.leave()
         if not ending.inherited:
             tell_launcher(settings.launch(), LEFT, ending.engine.close())
 

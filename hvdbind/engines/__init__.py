@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from hvdbind.bootstrap import settings
+from hvdbind.bootstrap.group import reporting_delay
 from hvdbind.bootstrap.launch import Launch
 from hvdbind.bootstrap.mpi import lone_world
 from hvdbind.contract.engine import Engine
@@ -49,7 +51,9 @@ def _start(
     if wanted and not problem:
         from hvdbind.engines.horovod.engine import HorovodEngine
 
-        engine = HorovodEngine(next(iter(frameworks)), launch, comm, sets, dynamic)
+        # An elastic worker waits there for its place, which horovodrun reports and limits.
+        with nullcontext() if settings.is_elastic() else reporting_delay("in Horovod"):
+            engine = HorovodEngine(next(iter(frameworks)), launch, comm, sets, dynamic)
         if not (comm or settings.is_elastic() or launch.fits(engine.place.size)):
             raise HorovodInternalError(
                 f"{launch.launcher} started several ranks, but Horovod found {engine.place.size}. "

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 
 HOSTS = ["alpha", "beta", *(f"host{number}" for number in range(3, 17))]
 ADDRESSES = {host: f"10.213.0.{number}" for number, host in enumerate(HOSTS, 1)}
+_IPV6_ADDRESSES = {host: f"fd13::{number}" for number, host in enumerate(HOSTS, 1)}
 CABLE = "cable"  # each host's interface
 SSH_PORT = 2222
 
@@ -43,8 +44,10 @@ def _find(program):
 
 
 class Network(ExitStack):
-    def __init__(self, folder, count):
+    def __init__(self, folder, count, only_ipv6=False):
         super().__init__()
+        self._addresses = _IPV6_ADDRESSES if only_ipv6 else ADDRESSES
+        self._subnet = "/64 nodad" if only_ipv6 else "/24"
         self.hosts = HOSTS[:count]
         self.ssh_flags = ["-p", str(SSH_PORT), "-i", str(folder / "key")]
         self.sshds = {}
@@ -66,7 +69,7 @@ class Network(ExitStack):
         subprocess.run(
             ["ssh-keygen", "-q", "-ted25519", "-N", "", "-f", folder / "key"], check=True
         )
-        names = "".join(f"{ADDRESSES[host]} {host}\n" for host in self.hosts)
+        names = "".join(f"{self._addresses[host]} {host}\n" for host in self.hosts)
         (folder / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
         (folder / "ssh_config").write_text(
             f"UserKnownHostsFile {folder}/known_hosts\nStrictHostKeyChecking accept-new\n"
@@ -93,7 +96,7 @@ class Network(ExitStack):
         for host in self.hosts:
             far_end = f"peer name {CABLE} netns {self.sshds[host].pid}"
             self.run("switch", f"ip link add name {host} up master switch type veth {far_end}")
-            self.run(host, f"ip address add {ADDRESSES[host]}/24 dev {CABLE}")
+            self.run(host, f"ip address add {self._addresses[host]}{self._subnet} dev {CABLE}")
             self.run(host, f"ip link set {CABLE} up")
 
     def on(self, host):

@@ -1,15 +1,18 @@
 """Telling launchers apart by their variables."""
 
+import json
 import os
+import pty
 import re
 import shlex
+import subprocess
 import sys
 
 import pytest
 
 import hvdbind
 import hvdbind.numpy as hvd
-from harness.programs import HVDRUN
+from harness.programs import HVDRUN, START, TIME_LIMIT, environment
 from hvdbind.bootstrap.launch import recognise
 
 SLURM_BATCH = {"SLURM_PROCID": "0", "SLURM_NTASKS": "7"}
@@ -74,6 +77,47 @@ def test_real_nesting_decides(programs):
     both = f"{shlex.join(report)}; {shlex.join(inner)}; true"
     ran = programs.run([*HVDRUN, "-np", "1", "sh", "-c", both], **SRUN)
     assert re.findall(r"size (\d)", ran.stdout) == ["1", "4"]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_srun_counts_only_if_it_began_after_hvdrun(programs, ranks):
+    """No ancestor of a task shows which came first, and none of a rank that ssh has started."""
+    show = "import json, os; print(json.dumps(dict(os.environ)))"
+    outer = {**SRUN, "SLURM_STEP_ID": "0"}
+    ran = programs.run([*HVDRUN, "-np", str(ranks), sys.executable, "-c", show], **outer)
+    variables = json.loads(ran.stdout.splitlines()[0].partition(":")[2])
+    assert recognise(variables).size == ranks
+    assert recognise({**variables, "SLURM_STEP_ID": "1"}).size == 7
+
+
+def srun_on_one_node(rank):
+    """The variables of `srun -n2`, in a job that no other test has."""
+    step = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+    node = {"SLURM_NODEID": "0", "SLURM_STEP_TASKS_PER_NODE": "2"}
+    return {**step, **node, "SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)}
+
+
+def test_srun_on_one_node_needs_no_mpi(programs):
+    source = "hvd.init(); print(hvd.engine_name(), hvd.allgather_object(hvd.rank()))"
+    program = programs.script(START + source)
+    tasks = [programs.start(program, **srun_on_one_node(rank)) for rank in (0, 1)]
+    assert [programs.finish(task).stdout for task in tasks] == ["shm [0, 1]\n"] * 2
+
+
+@pytest.mark.parametrize(("is_typed", "size"), [(True, 1), (False, 2)])
+def test_only_what_is_typed_at_the_prompt_of_srun_is_alone(is_typed, size):
+    line = shlex.join([sys.executable, "-c", "import hvdbind; print(hvdbind.topology().size)"])
+    keyboard, terminal = pty.openpty()
+    with open(keyboard, "w", 1) as keys, open(terminal) as stdin:
+        keys.write(f"{line}; exit\n")
+        shown = subprocess.check_output(
+            ["sh"] if is_typed else ["sh", "-c", f"{line}; exit"],
+            stdin=stdin,
+            env=environment(**srun_on_one_node(0), SLURM_PTY_PORT="1"),
+            timeout=TIME_LIMIT,
+            start_new_session=True,
+        )
+    assert int(shown) == size
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import atexit
 import os
+from concurrent.futures import Future
 from typing import Any
 
 from hvdbind.bootstrap.exiting import is_failing
 
+unfinished: dict[str, Future[Any]] = {}  # the calls that still waited when init() gave up
 _must_abort = False
 
 
@@ -26,9 +28,11 @@ def abort_at_exit() -> None:
 
 
 def _end(mpi: Any, finalize: bool, pid: int) -> None:
-    if os.getpid() != pid or mpi.Is_finalized():
+    if os.getpid() != pid or "start" in unfinished:
         return
-    if _must_abort or is_failing():
+    if not mpi.Is_initialized() or mpi.Is_finalized():
+        return
+    if _must_abort or unfinished or is_failing():
         from mpi4py.run import set_abort_status
 
         set_abort_status(1)  # which takes effect once the output is flushed

@@ -23,7 +23,7 @@ _watching = False
 def warn_if_used(launch: Launch) -> None:
     """Now, or when the program imports mpi4py's MPI. Once in a process."""
     global _watching
-    if _watching or launch.launcher in ("mpirun", "srun"):
+    if _watching or launch.offers_mpi:
         return
     _watching = True
     if module := sys.modules.get(_MODULE):
@@ -37,7 +37,8 @@ def _check(mpi: Any, launch: Launch) -> None:
         return
     logging.getLogger("hvdbind").warning(
         "hvdbind: this program imports mpi4py, whose COMM_WORLD does not hold the %d ranks that %s "
-        "started. If it uses MPI itself, start it with `hvdrun --mpi` or with mpirun.",
+        "started. If it uses MPI itself, start it with `hvdrun --mpi`, mpirun or "
+        "`srun --mpi`.",
         launch.size,
         launch.launcher,
     )

@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import json
 import logging
 import secrets
 import sys
 from collections.abc import Sequence
-from typing import Any
+from concurrent import futures
+from functools import partial
+from typing import Any, Callable
 
 import numpy as np
 
-from hvdbind.bootstrap.group import Group, choose_members, reporting_delay
+from hvdbind.bootstrap import seats
+from hvdbind.bootstrap.group import (
+    Group,
+    InitStallCheck,
+    choose_members,
+    in_thread,
+    reporting_delay,
+)
 from hvdbind.bootstrap.interfaces import this_host
 from hvdbind.bootstrap.launch import Launch
-from hvdbind.bootstrap.mpi.ending import end_at_exit
-from hvdbind.contract.errors import HorovodInternalError
+from hvdbind.bootstrap.mpi.ending import end_at_exit, unfinished
+from hvdbind.bootstrap.terms import UNSTATED, Terms, check_terms
+from hvdbind.contract.errors import HorovodInternalError, name_ranks
 
 Ranks = tuple[int, ...]
 
+POLL_SECONDS = 0.05
 _REMEDIES = {
-    "srun": "Pass srun --mpi=pmix or --mpi=pmi2, whichever that MPI was built for.",
+    "srun": "Pass srun --mpi=pmix or --mpi=pmi2, whichever that MPI was built for. "
+    "On one node, --mpi=none does without MPI.",
     "mpirun": "Use the mpirun of that MPI, or set MPI4PY_LIBMPI to the library of this one.",
 }
 
@@ -29,21 +42,58 @@ _REMEDIES = {
 class World:
     """Works on a communicator of its own, so that its messages never meet the user's."""
 
-    def __init__(self, launch: Launch, comm: Any) -> None:
-        with reporting_delay("in MPI"):
-            self.mpi = _start(launch)
-            self._comm = comm.Dup() if hasattr(comm, "Dup") else self._part_of_world(comm)
-            hosts = self._gather(hashlib.sha256(this_host().encode()).hexdigest())
-        token = self.share(secrets.token_hex(16).encode()).decode()
+    def __init__(self, launch: Launch, comm: Any, terms_for: Callable[[bool], Terms]) -> None:
+        """`terms_for` takes whether all ranks are on one host."""
+        self._launch = launch
+        self._stall_check = InitStallCheck()
+        if launch.neighbours and launch.job and launch.rank is not None:
+            seats.take(launch.job, launch.rank)  # so that its neighbours know it has come
+        self.mpi = self._start()
+        self._comm = self._own_communicator(comm)
+        one_host = len(set(self._gather(hashlib.sha256(this_host().encode()).hexdigest()))) == 1
         launched = comm if comm and isinstance(comm, tuple) else tuple(range(self._comm.size))
-        self.group = Group(self._comm.rank, launched, token, len(set(hosts)) == 1)
+        stated = self._gather(terms_for(one_host))
+        check_terms({r: s if isinstance(s, dict) else UNSTATED for r, s in zip(launched, stated)})
+        token = self.share(secrets.token_hex(16).encode()).decode()
+        self.group = Group(self._comm.rank, launched, token, one_host)
 
-    def _part_of_world(self, ranks: Ranks | None) -> Any:
+    def _start(self) -> Any:
+        mpi = _import_mpi(self._launch)
+        if "start" in unfinished or not mpi.Is_initialized():
+            self._await("start", partial(_initialize, mpi))
+        _check_world(mpi, self._launch)
+        return mpi
+
+    def _own_communicator(self, comm: Any) -> Any:
         world = self.mpi.COMM_WORLD
-        if not ranks:
-            return world.Dup()
-        members = choose_members(world.rank, world.size, ranks)
-        return world.Create_group(world.group.Incl(members))
+        if comm and isinstance(comm, tuple):
+            members = choose_members(world.rank, world.size, comm)
+            make = partial(world.Create_group, world.group.Incl(members))
+        else:
+            make = (comm if hasattr(comm, "Dup") else world).Dup
+        if self.mpi.Query_thread() >= self.mpi.THREAD_SERIALIZED:
+            return self._await("communicator", make)
+        with reporting_delay("in MPI"):  # the program has started MPI for one thread only
+            return make()
+
+    def _await(self, name: str, call: Callable[[], Any]) -> Any:
+        """Makes a call that waits for the other ranks, and applies the stall limits to it.
+
+        MPI cannot take such a call back, so the next `init()` goes on waiting for the same one.
+        """
+        if name not in unfinished:
+            unfinished[name] = in_thread(call, "MPI set-up")
+        while not futures.wait([unfinished[name]], POLL_SECONDS).done:
+            self._stall_check.check_limits(self._awaited())
+        return unfinished.pop(name).result()
+
+    def _awaited(self) -> str:
+        """MPI does not say. Where the launcher lists this host's ranks, their seats do."""
+        job, neighbours = self._launch.job, self._launch.neighbours
+        if absent := [rank for rank in neighbours if job and not seats.is_taken(job, rank)]:
+            return f"{name_ranks(absent)}, in MPI"
+        others = "a rank on another host" if job and neighbours else "another rank"
+        return f"{others}, in MPI. Look for one that has failed or hangs before its init()"
 
     def _gather(self, value: Any) -> list[Any]:
         """As JSON: mpi4py's own `allgather` would unpickle."""
@@ -84,26 +134,41 @@ class World:
         return self._comm
 
 
-def _start(launch: Launch) -> Any:
+def _import_mpi(launch: Launch) -> Any:
     first_to_import = "mpi4py.MPI" not in sys.modules
+    need = f"{launch.launcher} started {launch.size or 'several'} ranks, and connecting them takes"
     try:
         import mpi4py
-
-        if first_to_import:  # starting MPI on import would hold up other threads
-            mpi4py.rc(initialize=False, finalize=False)
+    except ImportError as error:
+        raise HorovodInternalError(
+            f"{need} mpi4py and an MPI library ({error}). Run: pip install mpi4py"
+        ) from None
+    if first_to_import:  # starting MPI on import would hold up other threads
+        mpi4py.rc(initialize=False, finalize=False)
+    try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise HorovodInternalError(
-            f"{launch.launcher} started {launch.size or 'several'} ranks, and connecting them "
-            f"takes mpi4py and an MPI library ({error}). Run: pip install mpi4py"
+            f"{need} an MPI library. mpi4py is installed, but finds none. Load your cluster's MPI "
+            "module, set MPI4PY_LIBMPI to its libmpi.so, or run: pip install mpich\n"
+            f"mpi4py says: {error}"
         ) from None
     if MPI.Is_finalized():
         raise HorovodInternalError("MPI has been finalized, and cannot start again.")
-    if not MPI.Is_initialized():
-        MPI.Init_thread(MPI.THREAD_MULTIPLE)
     end_at_exit(MPI, finalize=first_to_import)
-    _check_world(MPI, launch)
     return MPI
+
+
+def _initialize(mpi: Any) -> None:
+    """As mpi4py's `Init_thread`, which would hold the GIL until the last rank has come."""
+    start = getattr(ctypes.CDLL(mpi.__file__), "MPI_Init_thread", None)
+    if start is None:  # the library is linked into mpi4py, and its names are hidden
+        mpi.Init_thread(mpi.THREAD_MULTIPLE)
+        return
+    if code := start(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int())):
+        raise HorovodInternalError(f"MPI could not start: MPI_Init_thread has returned {code}.")
+    for comm in (mpi.COMM_SELF, mpi.COMM_WORLD):
+        comm.Set_errhandler(mpi.ERRORS_RETURN)
 
 
 def _check_world(mpi: Any, launch: Launch) -> None:

@@ -8,12 +8,23 @@ from contextlib import suppress
 from typing import IO
 
 from hvdbind import _native
+from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.cores import usable_cores
 from hvdbind.contract.errors import HorovodInternalError
 
 FOLDER = "/dev/shm"
+MOST_RANKS = 512  # MAX_RANKS in csrc/arena.h
 SPIN_SECONDS = 200e-6  # a few times the cost of sleeping and being woken
 THROTTLED_SPIN_SECONDS = 20e-6
+
+
+def check_room(size: int) -> None:
+    if size > MOST_RANKS:
+        raise HorovodInternalError(
+            f"One host has {size} ranks, and its shared memory takes at most {MOST_RANKS}. Spread "
+            f"them over more hosts, or set {settings.ENGINE} to gloo or mpi and "
+            f"{settings.HIERARCHICAL} to 0."
+        )
 
 
 def create_file(size: int) -> int:

@@ -1,4 +1,4 @@
-"""How the ranks of one host come to share a file that has no name.
+"""How the ranks of one host compare their terms, and come to share a file that has no name.
 
 The first rank makes it and hands its descriptor to the others over an abstract Unix socket. Both
 ends check that the other is the same user. Neither file nor socket can outlive the job.
@@ -6,37 +6,157 @@ ends check that the other is the same user. Neither file nor socket can outlive 
 
 from __future__ import annotations
 
-import hashlib
+import json
 import os
+import selectors
 import socket
-import struct
 import time
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from hvdbind import _native
-from hvdbind.bootstrap.group import Group, InitStallCheck
-from hvdbind.bootstrap.shm.memory import create_file, open_arena
+from hvdbind.bootstrap.group import Group, InitStallCheck, failed_on, socket_name
+from hvdbind.bootstrap.shm.memory import check_room, create_file, open_arena
+from hvdbind.bootstrap.terms import UNSTATED, Terms, check_terms
+from hvdbind.bootstrap.worker_events import Peer
 from hvdbind.contract.errors import HorovodInternalError
 
 POLL_SECONDS = 0.05
-_REPORTED = b"reported"
+MESSAGE_BYTES = 64 << 10
+_REPORTED, _GO = b"reported", b"go"  # any other word from the first rank is its error
 
 
-def connect(group: Group) -> _native.Arena:
+def connect(group: Group, terms: Terms) -> _native.Arena:
     if not group.one_host:
         raise HorovodInternalError(
             "The shm engine spans one host, and this job has several. Leave the engine at auto."
         )
+    check_room(group.size)
     if group.size == 1:
         return open_arena(create_file(1), 0, 1)
-    rendezvous = _Rendezvous(group)
-    return rendezvous.host() if group.rank == 0 else rendezvous.follow()
+    arena = _Rendezvous(group, terms, wants_memory=True).meet()
+    assert arena
+    return arena
 
 
-def _is_our_user(connection: socket.socket) -> bool:
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    _, user, _ = struct.unpack("iII", credentials)
-    return bool(user == os.geteuid())
+def compare_terms(group: Group, terms: Terms) -> None:
+    """For ranks of one host that will use a network, and would miss one that waits here."""
+    if group.size > 1:
+        _Rendezvous(group, terms, wants_memory=False).meet()
+
+
+class _Rendezvous:
+    """A peer gets the first rank's terms and the file, maps it, and gives its own rank and terms.
+
+    Once all have, all are told. If one gives up, all do, so that they can try again together.
+    """
+
+    def __init__(self, group: Group, terms: Terms, wants_memory: bool) -> None:
+        self._group, self._terms, self._wants_memory = group, terms, wants_memory
+        self._stall_check = InitStallCheck(group)
+        self._arena: _native.Arena | None = None
+        self._arrived: dict[socket.socket, int] = {}  # with their ranks
+
+    def meet(self) -> _native.Arena | None:
+        try:
+            self._follow() if self._group.rank else self._host()
+        except BaseException:
+            if self._arena:
+                self._arena.leave()
+            raise
+        return self._arena
+
+    def _host(self) -> None:
+        with ExitStack() as connections:
+            try:
+                check_terms(self._gather(connections))
+            except HorovodInternalError as error:
+                self._tell_all(str(error).encode())
+                raise
+            self._tell_all(_GO)
+
+    def _gather(self, connections: ExitStack) -> dict[int, Terms]:
+        """Returns every rank's terms, by the launcher's count."""
+        group = self._group
+        stated = {0: self._terms}
+        files = [create_file(group.size)] if self._wants_memory else []
+        if files:
+            self._arena = open_arena(files[0], 0, group.size)
+        with _new_socket() as listener, selectors.DefaultSelector() as selector:
+            listener.bind(socket_name(group.token))
+            listener.listen(group.size)
+            selector.register(listener, selectors.EVENT_READ)
+            told: set[socket.socket] = set()
+            while missing := [rank for rank in range(group.size) if rank not in stated]:
+                self._stall_check.check_on(missing)
+                for peer in self._arrived.keys() - told if self._stall_check.reported else ():
+                    told.add(peer)
+                    _send(peer, _REPORTED)
+                ready: list[Any] = [key.fileobj for key, _ in selector.select(POLL_SECONDS)]
+                # A peer that has given up goes first, as its next attempt may be waiting already.
+                for peer in (each for each in ready if each is not listener):
+                    if message := _receive(peer)[0]:
+                        rank, terms = _read_answer(message)
+                        self._arrived[peer], stated[rank] = rank, terms
+                    elif peer in self._arrived:
+                        raise failed_on(group.launched[self._arrived[peer]])
+                    else:
+                        selector.unregister(peer)
+                if listener in ready:
+                    with suppress(socket.timeout, ConnectionError, PermissionError):
+                        peer = connections.enter_context(listener.accept()[0])
+                        Peer.of(peer)
+                        socket.send_fds(peer, [json.dumps(self._terms).encode()], files)
+                        selector.register(peer, selectors.EVENT_READ)
+        return {group.launched[rank]: terms for rank, terms in stated.items()}
+
+    def _tell_all(self, message: bytes) -> None:
+        for peer in self._arrived:
+            _send(peer, message)
+
+    def _follow(self) -> None:
+        while True:
+            with _new_socket() as host:
+                if not host.connect_ex(socket_name(self._group.token)) and self._enter(host):
+                    verdict = self._hear(host)[0]
+                    break
+            self._stall_check.check_on([0])
+            time.sleep(POLL_SECONDS / 10)
+        if verdict != _GO:
+            raise failed_on(self._group.launched[0], verdict.decode())
+
+    def _enter(self, host: socket.socket) -> bool:
+        """False if the first rank hangs up at once, as it does when it gives up an attempt."""
+        group = self._group
+        try:
+            Peer.of(host)
+        except PermissionError as error:
+            raise HorovodInternalError(str(error)) from None
+        self._stall_check.defer()  # the host knows who is really missing
+        greeting, files = self._hear(host)
+        if not greeting:
+            return False
+        theirs = json.loads(greeting) if greeting.startswith(b"{") else UNSTATED
+        for fd in files:
+            if theirs == self._terms:
+                self._arena = open_arena(fd, group.rank, group.size)
+            else:
+                os.close(fd)
+        if theirs is UNSTATED:  # then it will not make the comparison
+            check_terms({group.launched[0]: theirs, group.launched[group.rank]: self._terms})
+        _send(host, json.dumps([group.rank, self._terms]).encode())
+        return True
+
+    def _hear(self, host: socket.socket) -> tuple[bytes, list[int]]:
+        while True:
+            try:
+                message, files = _receive(host)
+            except socket.timeout:
+                self._stall_check.check_on([0], sure=False)
+                continue
+            if message != _REPORTED:
+                return message, files
+            self._stall_check.reported = True
 
 
 def _new_socket() -> socket.socket:
@@ -45,86 +165,20 @@ def _new_socket() -> socket.socket:
     return endpoint
 
 
-class _Rendezvous:
-    """A peer gets the file, maps it and gives its rank. Once all have, all are told."""
-
-    def __init__(self, group: Group) -> None:
-        self._members = group.launched
-        self._rank = group.rank
-        self._stall_check = InitStallCheck(group)
-        self._address = f"\0hvdbind-{hashlib.sha256(group.token.encode()).hexdigest()[:32]}"
-
-    def host(self) -> _native.Arena:
-        size = len(self._members)
-        with ExitStack() as stack:
-            listener = stack.enter_context(_new_socket())
-            listener.bind(self._address)
-            listener.listen(size)
-            fd = create_file(size)
-            arena = open_arena(fd, 0, size)
-            entering: list[socket.socket] = []
-            mapped: dict[int, socket.socket] = {}
-            told: set[int] = set()
-            while missing := [rank for rank in range(1, size) if rank not in mapped]:
-                self._stall_check.check_on(missing)
-                for rank in mapped.keys() - told if self._stall_check.reported else ():
-                    told.add(rank)
-                    with suppress(ConnectionError):
-                        mapped[rank].send(_REPORTED)
-                with suppress(socket.timeout, ConnectionError):
-                    peer = stack.enter_context(listener.accept()[0])
-                    if _is_our_user(peer):
-                        peer.settimeout(POLL_SECONDS)
-                        socket.send_fds(peer, [b"file"], [fd])
-                        entering.append(peer)
-                for peer in entering.copy():
-                    if (answer := _receive(peer)) is not None:
-                        entering.remove(peer)
-                        if answer.isdigit():
-                            mapped[int(answer)] = peer
-            for peer in mapped.values():
-                with suppress(ConnectionError):  # the engine notices a rank that died just now
-                    peer.send(b"go")
-        return arena
-
-    def follow(self) -> _native.Arena:
-        with _new_socket() as host:
-            while host.connect_ex(self._address):
-                self._stall_check.check_on([0])
-                time.sleep(POLL_SECONDS / 10)
-            if not _is_our_user(host):
-                raise HorovodInternalError("Another user's process holds this job's socket.")
-            self._stall_check.defer()  # the host knows who is really missing
-            try:
-                (fd,) = self._hear(host)
-                arena = open_arena(fd, self._rank, len(self._members))
-                host.send(b"%d" % self._rank)
-                self._hear(host)
-            except ConnectionError:
-                raise HorovodInternalError(
-                    f"init() failed on rank {self._members[0]}, whose message gives the cause."
-                ) from None
-        return arena
-
-    def _hear(self, host: socket.socket) -> list[int]:
-        while True:
-            try:
-                message, fds, _, _ = socket.recv_fds(host, 16, 1)
-            except socket.timeout:
-                self._stall_check.check_on([0], sure=False)
-                continue
-            if not message:
-                raise ConnectionResetError
-            if message != _REPORTED:
-                return fds
-            self._stall_check.reported = True
+def _read_answer(message: bytes) -> tuple[int, Terms]:
+    rank, terms = (int(message), UNSTATED) if message.isdigit() else json.loads(message)
+    return rank, terms
 
 
-def _receive(peer: socket.socket) -> bytes | None:
-    """What a peer says: nothing if it hung up, None if it has yet to speak."""
-    try:
-        return peer.recv(16)
-    except socket.timeout:
-        return None
-    except ConnectionError:
-        return b""
+def _send(peer: socket.socket, message: bytes) -> None:
+    with suppress(
+        ConnectionError
+    ):  # the next read tells of a peer that has gone, or the engine does
+        peer.send(message, socket.MSG_NOSIGNAL)
+
+
+def _receive(peer: socket.socket) -> tuple[bytes, list[int]]:
+    """A message and its descriptors. It is empty if the peer has hung up."""
+    with suppress(ConnectionError):
+        return socket.recv_fds(peer, MESSAGE_BYTES, 1)[:2]
+    return b"", []

@@ -4,6 +4,9 @@ A client proves that it holds the secret, names its job and its rank, and then s
 rank of the job gets the same compressed stream of all frames, from the first one on. An empty frame
 in the stream says that its sender's connection has ended. The coordinator never looks inside one.
 
+A job keeps its name only while it forms. Once all ranks have come, or one has left, the name is
+free for the next `init()`.
+
 A client sends an empty frame for each CREDIT_BYTES of the stream that it has read, and the stream
 runs at most WINDOW_BYTES ahead of that. TCP's own window then never fills, however long a rank is
 busy. That matters because TCP_USER_TIMEOUT takes a window that stays full for a dead link.
@@ -86,7 +89,8 @@ class _Coordinator:
     def __init__(self, secret: str, link_seconds: float) -> None:
         self._secret = secret
         self._link_seconds = link_seconds
-        self._jobs: dict[str, _Job] = {}
+        self._jobs: set[_Job] = set()  # those that have a listener
+        self._forming: dict[str, _Job] = {}
 
     async def run(self, listeners: list[socket.socket]) -> None:
         """Until our starter has gone, which ends the input, and every client too."""
@@ -95,7 +99,7 @@ class _Coordinator:
             await asyncio.start_server(self._serve, sock=listener, backlog=4096)
         testing = asyncio.create_task(self._test_links())
         await asyncio.to_thread(sys.stdin.read)
-        while any(job.listeners for job in self._jobs.values()):
+        while self._jobs:
             await asyncio.sleep(0.1)
         testing.cancel()
 
@@ -103,7 +107,7 @@ class _Coordinator:
         """TCP does not count a keepalive probe that this host's own queue has dropped."""
         while True:
             await asyncio.sleep(min(self._link_seconds / 4, 60))
-            for job in self._jobs.values():
+            for job in self._jobs:
                 job.publish(NOBODY, b"")
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -122,11 +126,14 @@ class _Coordinator:
 
     async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         name, rank, size = json.loads(await _read_frame(reader))
-        job = self._jobs.setdefault(name, _Job(size))
+        job = self._forming.setdefault(name, _Job(size))
         if rank not in job.absent:
             return
         listener = _Listener(writer)
         job.admit(rank, listener)
+        self._jobs.add(job)
+        if not job.absent:
+            del self._forming[name]
         try:
             while True:
                 if frame := await _read_frame(reader):
@@ -136,8 +143,10 @@ class _Coordinator:
         finally:
             job.listeners.remove(listener)
             job.publish(rank, b"")
-            if not (job.listeners or job.absent):
-                del self._jobs[name]
+            if self._forming.get(name) is job:
+                del self._forming[name]
+            if not job.listeners:
+                self._jobs.remove(job)
 
 
 def _crash(loop: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:

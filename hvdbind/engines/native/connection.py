@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from hvdbind.bootstrap import settings
+from hvdbind.bootstrap import seats, settings
 from hvdbind.bootstrap.group import Group, launched_group
 from hvdbind.bootstrap.interfaces import LOOPBACK
 from hvdbind.bootstrap.launch import Launch
+from hvdbind.bootstrap.terms import Terms, own_terms
 from hvdbind.contract.control import Endpoint
 from hvdbind.contract.engine import Place
 
@@ -33,37 +36,59 @@ def choose(name: str, launch: Launch, has_communicator: bool = False) -> str:
 
 
 def _meets_through_mpi(launch: Launch) -> bool:
+    if launch.launcher == "srun" and launch.job and 1 != launch.size == launch.local_size:
+        # One node needs no MPI. Where there is one, the program may count on init() to start it.
+        return "mpi4py.MPI" in sys.modules or (launch.offers_mpi and _has_mpi4py())
     return launch.launcher in ("mpirun", "srun") and launch.size != 1
+
+
+def _has_mpi4py() -> bool:
+    with suppress(ImportError):
+        import mpi4py  # noqa: F401
+
+        return True
+    return False
 
 
 def connect(asked: str, launch: Launch, comm: Any, sets: Sequence[Any]) -> Connection:
     """`comm`, if given, and each of `sets` is a tuple of ranks or an mpi4py communicator."""
     has_communicator = any(hasattr(entry, "Get_rank") for entry in (comm, *sets))
     name, world = choose(asked, launch, has_communicator), None
+
+    def is_hierarchical(one_host: bool) -> bool:
+        """Whoever names a library for one host means it to carry the data."""
+        return settings.hierarchical(default=asked == "auto" or not one_host)
+
+    def carrier(one_host: bool) -> str:
+        return "shm" if one_host and is_hierarchical(one_host) and asked == "auto" else name
+
     if name == "mpi" or has_communicator or _meets_through_mpi(launch):
         from hvdbind.bootstrap.mpi.world import World
 
-        world = World(launch, comm)
+        world = World(launch, comm, lambda one_host: own_terms(carrier(one_host)))
     group = world.group if world else launched_group(launch, comm)
+    if not world and group.size > 1:
+        seats.take(group.token, group.launched[group.rank])
     own_sets, all_sets = world.translate(sets) if world else (list(sets), list(sets))
-    # Whoever names a library for one host means it to carry the data.
-    hierarchical = settings.hierarchical(default=asked == "auto" or not group.one_host)
-    if name == "shm" or (group.one_host and hierarchical and asked == "auto"):
+    terms = own_terms(carrier(group.one_host))
+    if carrier(group.one_host) == "shm":
         if world:
             world.release()
-        return Connection(name, _connect_one_host(group), True, own_sets, all_sets)
+        return Connection(name, _connect_one_host(group, terms), True, own_sets, all_sets)
 
     from hvdbind.engines.native import network
 
-    endpoint, secret = network.connect(name, launch, group, world, hierarchical)
+    hierarchical = is_hierarchical(group.one_host)
+    endpoint, secret = network.connect(name, launch, group, world, hierarchical, terms)
     return Connection(name, endpoint, False, own_sets, all_sets, secret)
 
 
-def _connect_one_host(group: Group) -> Endpoint:
+def _connect_one_host(group: Group, terms: Terms) -> Endpoint:
     from hvdbind.bootstrap.shm import rendezvous
     from hvdbind.control.shm_log import SharedMemoryLog
     from hvdbind.transports.shm import SharedMemory
 
-    arena, place = rendezvous.connect(group), Place(group.rank, group.size, group.rank, group.size)
+    arena = rendezvous.connect(group, terms)
+    place = Place(group.rank, group.size, group.rank, group.size)
     log = SharedMemoryLog(arena, group.rank, group.size)
     return Endpoint(log, SharedMemory(arena), LOOPBACK, place, log.close)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import json
-import threading
+from collections import Counter
 from concurrent import futures
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from hvdbind.bootstrap import settings
-from hvdbind.bootstrap.group import Group, InitStallCheck
+from hvdbind.bootstrap.group import Group, InitStallCheck, failed_on, in_thread
 from hvdbind.bootstrap.interfaces import addresses, this_host
 from hvdbind.bootstrap.launch import CoordinatorAddress, Launch
 from hvdbind.bootstrap.placement import places
 from hvdbind.bootstrap.shm import rendezvous as shm_rendezvous
+from hvdbind.bootstrap.shm.memory import check_room
+from hvdbind.bootstrap.terms import UNSTATED, Terms, check_terms
 from hvdbind.contract.control import Endpoint
-from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.transport import Transport
 from hvdbind.control.coordinator.client import Connection
 from hvdbind.control.coordinator.process import CoordinatorProcess
@@ -54,9 +55,11 @@ class _PeerInfo(NamedTuple):
 
 
 def connect(
-    name: str, launch: Launch, group: Group, world: World | None, hierarchical: bool
+    name: str, launch: Launch, group: Group, world: World | None, hierarchical: bool, terms: Terms
 ) -> tuple[Endpoint, str]:
     """Returns the job's secret too."""
+    if group.one_host and not world:
+        shm_rendezvous.compare_terms(group, terms)
     if name == "gloo":
         from hvdbind.bootstrap import torch_store
         from hvdbind.transports import gloo
@@ -75,9 +78,10 @@ def connect(
         fetch = partial(_fetch, store, group, stall_check)
         peer = this_host(), connection.own_address, connection.coordinator_address
         choices = settings.fusion_bytes(), hierarchical, tick_for(settings.stall_limits())
-        store.publish(f"peer {group.rank}", (*peer, *choices))
-        peers = [_PeerInfo(*fetch(f"peer {rank}")) for rank in range(group.size)]
+        peers = _meet(store, fetch, group, terms, _PeerInfo(*peer, *choices))
         address, hosts = _own_address(peers, group.rank), [peer.host for peer in peers]
+        if peers[0].hierarchical:
+            check_room(max(Counter(hosts).values()))
         tick, link_seconds = peers[0].tick_seconds, settings.link_seconds()
         tree = Tree(group.token, coordinator.secret, group.size, tick, link_seconds)
         control = join_tree(tree, hosts, group.rank, address, store, fetch, resources)
@@ -111,7 +115,19 @@ def _start_coordinator(group: Group, share: Share, resources: ExitStack) -> Coor
         resources.callback(coordinator.release)
         offer = coordinator.address.endpoints, "" if preset else coordinator.address.secret
     endpoints, secret = json.loads(share(json.dumps(offer).encode()))
-    return CoordinatorAddress(endpoints, secret or preset)
+    return CoordinatorAddress(endpoints, preset or secret)  # anyone could have made the offer
+
+
+def _meet(
+    store: Store, fetch: Callable[[str], Any], group: Group, terms: Terms, own: _PeerInfo
+) -> list[_PeerInfo]:
+    """Waits for every rank, and reads what they say only if their terms are ours."""
+    store.publish(f"terms {group.rank}", terms)
+    store.publish(f"peer {group.rank}", tuple(own))
+    said = [fetch(f"peer {rank}") for rank in range(group.size)]
+    stated = (store.entries.get(f"terms {rank}", UNSTATED) for rank in range(group.size))
+    check_terms(dict(zip(group.launched, stated)))
+    return [_PeerInfo(*fields) for fields in said]
 
 
 def _fetch(store: Store, group: Group, stall_check: InitStallCheck, key: str) -> Any:
@@ -126,9 +142,7 @@ def _check_peers(store: Store, group: Group, stall_check: InitStallCheck) -> Non
     """Raises if the job can no longer form, and reports a long wait."""
     store.check()
     if store.gone:
-        raise HorovodInternalError(
-            f"init() failed on rank {group.launched[store.gone[0]]}, whose message gives the cause."
-        )
+        raise failed_on(group.launched[store.gone[0]])
     absent = [rank for rank in range(group.size) if f"peer {rank}" not in store.entries]
     if group.rank in absent:
         stall_check.check_limits(SILENT_COORDINATOR)
@@ -139,19 +153,12 @@ def _check_peers(store: Store, group: Group, stall_check: InitStallCheck) -> Non
 
 def _set_up_aside(set_up: Callable[[], PointToPoint], check: Callable[[], None]) -> PointToPoint:
     """In a thread that can be left behind, as Gloo waits minutes for a rank that has died."""
-    outcome: futures.Future[PointToPoint] = futures.Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(set_up())
-        except Exception as error:
-            outcome.set_exception(error)
+    outcome = in_thread(set_up, "Gloo set-up")
 
     def discard(_: object) -> None:
         if not outcome.exception():
             outcome.result().close()
 
-    threading.Thread(target=run, name="hvdbind Gloo set-up", daemon=True).start()
     try:
         while not futures.wait([outcome], POLL_SECONDS).done:
             check()
@@ -192,6 +199,6 @@ def _add_shared_memory(
     home = [rank for rank, host in enumerate(hosts) if host == hosts[group.rank]]
     launched, token = tuple(group.launched[rank] for rank in home), f"{group.token} {home}"
     local = Group(home.index(group.rank), launched, token, True, group.agent)
-    arena = shm_rendezvous.connect(local)
+    arena = shm_rendezvous.connect(local, terms={})  # the whole job has compared them
     resources.callback(arena.leave)
     return Hierarchical(SharedMemory(arena), direct, hosts, group.rank, peers[0].fusion_bytes)
