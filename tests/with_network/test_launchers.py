@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from harness.network import CABLE
-from harness.programs import HVDRUN, ON_OPEN_MPI, SCRIPTS, environment, require
+from harness.programs import HVDRUN, ON_OPEN_MPI, SCRIPTS, START, require
+from harness.slurm import ON_THE_CABLE, start_slurm
 
 PROGRAM = """
     import multiprocessing, pathlib, numpy as np, hvdbind.numpy as hvd
@@ -30,21 +30,6 @@ MPIRUN = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-np", "3"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
 ONE_HOST = ["(3, 0, 3, 0)", "(3, 1, 3, 0)", "(3, 2, 3, 0)"]
 TWO_HOSTS = ["(3, 0, 2, 0)", "(3, 1, 2, 0)", "(3, 0, 1, 1)"]
-ON_THE_CABLE = {name: CABLE for name, value in environment().items() if value == "lo"}
-
-SLURM_CONF = """
-ClusterName=test
-SlurmctldHost=alpha
-AuthType=auth/none
-CredType=cred/none
-ProctrackType=proctrack/pgid
-StateSaveLocation=/run/slurm-state
-SlurmdSpoolDir=/run
-SlurmdParameters=config_overrides
-NodeName=alpha CPUs=2
-NodeName=beta CPUs=1
-PartitionName=all Nodes=ALL Default=YES
-"""
 
 
 def check(programs, engine, places):
@@ -96,6 +81,31 @@ def test_a_rank_that_raises_ends_a_job_of_mpiexec_on_one_host(programs):
     assert "the cause" in programs.run([*MPIEXEC, *programs.script(program)], status=None).stderr
 
 
+@pytest.mark.parametrize("mpiexec", [MPIEXEC, [*ON_OPEN_MPI, *MPIRUN]], ids=["MPICH", "Open MPI"])
+def test_the_wait_for_mpi_to_start_has_limits_and_may_be_resumed(programs, mpiexec):
+    require(MPIRUN[0] in mpiexec and not shutil.which(MPIRUN[0]) and "install openmpi-bin")
+    source = """
+if hvdbind.topology().rank == 0:
+    os.environ["HOROVOD_STALL_CHECK_TIME_SECONDS"] = "0.1"
+    os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] = "0.5"
+    with pytest.raises(hvd.HorovodInternalError, match="in MPI.*SHUTDOWN_TIME_SECONDS"):
+        hvd.init()
+    del os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"]
+    open("given up", "w").close()
+while not os.path.exists("given up"):
+    time.sleep(0.02)
+hvd.init()
+assert hvd.allgather_object(hvd.rank()) == [0, 1, 2]
+rank = hvd.rank()
+hvd.shutdown()
+hvdbind.__version__ = f"9.{rank // 2}"
+with pytest.raises(hvd.HorovodInternalError, match="9.0 on ranks 0, 1; 9.1 on rank 2"):
+    hvd.init()
+"""
+    ran = programs.run([*mpiexec, *programs.script(START + source)])
+    assert "hvdbind: init() has waited" in ran.stderr
+
+
 def test_torchrun_on_two_hosts(programs, network):
     flags = [*TORCHRUN, "--nnodes=2", "--master-addr=alpha"]
     program = programs.script(PROGRAM)
@@ -142,17 +152,11 @@ def test_a_new_job_forms_after_torchrun_restarts(programs, network):
 
 
 def test_srun_on_two_hosts(programs, network):
-    require(not shutil.which("slurmctld") and "install slurmctld, slurmd and slurm-client")
-    (programs.folder / "slurm.conf").write_text(SLURM_CONF)
-    (programs.folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1")  # which stays unused
-    variables = {"SLURM_CONF": str(programs.folder / "slurm.conf"), **ON_THE_CABLE}
-    for host, daemon in [("alpha", "slurmctld"), ("alpha", "slurmd"), ("beta", "slurmd")]:
-        programs.start([*network.on(host), daemon, "-D"], **variables)
-    srun = [*network.on("alpha"), "srun", "--nodes=2", "--ntasks=3"]
+    srun = [*start_slurm(programs, network), "srun", "--nodes=2", "--ntasks=3"]
     stale = {"RANK": "0", "WORLD_SIZE": "1"}
-    programs.run([*srun, "--mpi=pmi2", *programs.script(PROGRAM)], **variables, **stale)
+    programs.run([*srun, "--mpi=pmi2", *programs.script(PROGRAM)], **stale)
     check(programs, "mpi", TWO_HOSTS)
-    alone = programs.run([*srun, "--mpi=none", *programs.script(PROGRAM)], None, **variables)
+    alone = programs.run([*srun, "--mpi=none", *programs.script(PROGRAM)], None)
     assert "srun started 3 ranks, but MPICH" in alone.stderr and "--mpi=pmi2" in alone.stderr
 
 
@@ -166,3 +170,9 @@ def test_without_mpi4py_there_are_no_lone_copies(programs):
     (programs.folder / "mpi4py.py").write_text("raise ImportError('not installed')")
     assert "pip install mpi4py" in programs.run([*MPIEXEC, *programs.script(PROGRAM)], None).stderr
     assert not list(programs.folder.glob("*.rank"))
+
+
+def test_mpi4py_without_a_library_asks_for_one(programs):
+    variables = {"PMI_RANK": "0", "PMI_SIZE": "2", "MPI4PY_LIBMPI": "libmissing.so"}
+    said = programs.python(PROGRAM, status=1, **variables).stderr
+    assert "takes an MPI library" in said and "pip install mpi4py" not in said
