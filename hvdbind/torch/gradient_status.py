@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.torch.adapter import TORCH
+from hvdbind.torch.instances import instances
 from hvdbind.training.rules import GradientRule
 
 EDITED = (
@@ -18,6 +20,11 @@ EDITED = (
     "`with optimizer.skip_synchronize():`."
 )
 EDITED_EARLIER = f"{EDITED} The GPU found this in an earlier step, which may have lost the change."
+IN_DDP = (
+    "This model is in DistributedDataParallel (DDP), which reduces its gradients, and its "
+    "optimizer is a hvd.DistributedOptimizer, which would reduce them again. Use only one of them: "
+    "give DDP a plain optimizer, or train the model without DDP."
+)
 
 
 class GradientStatus(NamedTuple):
@@ -33,7 +40,7 @@ class GradientStatus(NamedTuple):
     sparse_dims: list[int]  # for each parameter, not a count: 0 unless some rank has it sparse
     replicas: list[int]  # the sums for the replica check
 
-    def check(self) -> None:
+    def check(self, parameters: Collection[Tensor]) -> None:
         """Raises for a mistake of the program on any rank."""
         if 0 < self.discarding < self.present:
             raise HorovodInternalError(
@@ -42,7 +49,15 @@ class GradientStatus(NamedTuple):
                 "same calls to backward(), zero_grad() and step()."
             )
         if self.edited or self.edited_earlier:
+            if _are_in_ddp(parameters):
+                raise HorovodInternalError(IN_DDP)
             raise HorovodInternalError(EDITED if self.edited else EDITED_EARLIER)
+
+
+def _are_in_ddp(parameters: Collection[Tensor]) -> bool:
+    """DDP writes its averages to the gradients as the backward pass ends, which is an edit."""
+    modules = (vars(ddp).get("_modules", {}) for ddp in instances(DistributedDataParallel))
+    return any(p in parameters for each in modules for m in each.values() for p in m.parameters())
 
 
 def exchange_status(

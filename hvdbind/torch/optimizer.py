@@ -12,17 +12,29 @@ import torch
 from torch import Tensor
 
 from hvdbind.common.process_sets import ProcessSet, global_process_set
-from hvdbind.contract.ops import Adasum, Average
-from hvdbind.torch.buckets import name_parameters
+from hvdbind.contract.ops import Average
+from hvdbind.torch.buckets import name_parameters, parameters_of
 from hvdbind.torch.compression import Compression
 from hvdbind.torch.mpi_ops import allreduce_async
-from hvdbind.torch.reducer import GradientReducer
-from hvdbind.torch.stepping import AdasumSteps, CopiedSteps, LocalSteps, ReducingSteps
-from hvdbind.training.rules import GradientRule, check_passes, resolve_groups
+from hvdbind.torch.stepping import Arguments, CopiedSteps, LocalSteps, choose_steps
+from hvdbind.torch.sync_batch_norm import adopt_torch_layers
+from hvdbind.torch.wrappers import is_holding_back, is_optimizer, nested_optimizers
+from hvdbind.training.rules import check_passes, resolve_groups
+
+# Horovod's attributes, each with the field of `Arguments` that it shows.
+_SHOWN = {
+    "_parameter_names": "names",
+    "op": "op",
+    "process_set": "process_set",
+    "backward_passes_per_step": "passes",
+    "gradient_predivide_factor": "predivide",
+    "sparse_as_dense": "sparse_as_dense",
+}
+ADDED_ATTRIBUTES = ("_hvdbind", *_SHOWN)
 
 
 def DistributedOptimizer(
-    optimizer: torch.optim.Optimizer,
+    optimizer: Any,
     named_parameters: Iterable[tuple[str, Tensor]] | None = None,
     compression: Any = Compression.none,
     backward_passes_per_step: int = 1,
@@ -35,7 +47,9 @@ def DistributedOptimizer(
 ) -> Any:
     """Makes `optimizer` reduce its gradients over the ranks before each step, and returns it.
 
-    It stays the same object, so its state and any scheduler made for it remain valid.
+    It stays the same object, so its state and any scheduler made for it remain valid. It may be
+    a wrapper with an optimizer's `param_groups`, `step` and `zero_grad`. A copy or a pickle of the
+    result reduces too.
 
     `op` combines the gradients. With Average, they are divided by `gradient_predivide_factor`
     before the sum and scaled back after it. `compression` shrinks dense gradients while they
@@ -47,36 +61,59 @@ def DistributedOptimizer(
     Raises TypeError for something else than an optimizer, and ValueError for arguments that do not
     fit together.
     """
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"Expected a torch optimizer, not {type(optimizer).__name__}.")
-    rule = GradientRule(op, gradient_predivide_factor, process_set, compression, sparse_as_dense)
-    passes, groups = check_passes(backward_passes_per_step), resolve_groups(num_groups, groups)
-    names = name_parameters(optimizer, named_parameters)
-    steps = _choose_steps(optimizer, names, groups, rule.check(), passes)
-    if not isinstance(optimizer, _DistributedOptimizer):
-        _become_distributed(optimizer)
-    vars(optimizer).update(
-        _hvdbind=steps,
-        _parameter_names=names,
+    if not is_optimizer(optimizer):
+        raise TypeError(
+            "Expected a torch optimizer, or a wrapper with its param_groups, step and zero_grad, "
+            f"not {type(optimizer).__name__}."
+        )
+    nested = _stepping_together(optimizer, op)
+    arguments = Arguments(
+        names=name_parameters(optimizer, named_parameters),
+        groups=resolve_groups(num_groups, groups),
+        passes=check_passes(backward_passes_per_step),
+        needs_sparse=any(isinstance(each, torch.optim.SparseAdam) for each in nested),
         op=op,
+        predivide=gradient_predivide_factor,
         process_set=process_set,
-        backward_passes_per_step=passes,
-        gradient_predivide_factor=gradient_predivide_factor,
+        compression=compression,
         sparse_as_dense=sparse_as_dense,
     )
+    steps = choose_steps(arguments)
+    for each in nested:
+        if not isinstance(each, _DistributedOptimizer):
+            _become_distributed(each)
+        _attach(each, steps)
+    adopt_torch_layers(arguments.names, process_set)
     return optimizer
 
 
-def _choose_steps(
-    optimizer: Any, names: dict[Tensor, str], groups: Any, rule: GradientRule, passes: int
-) -> LocalSteps:
-    if not rule.may_be_shared():
-        return LocalSteps()
-    if rule.op == Adasum:
-        return AdasumSteps(names, rule)
-    reducer = GradientReducer(names, groups, rule, passes)
-    reducer.needs_sparse = isinstance(optimizer, torch.optim.SparseAdam)
-    return ReducingSteps(reducer, rule)
+def _stepping_together(optimizer: Any, op: int) -> list[Any]:
+    """A wrapper and those within it that have all its parameters.
+
+    They share one reduction, since programs step either, and a wrapper reads gradients too.
+    """
+    parameters, together = set(parameters_of(optimizer.param_groups)), []
+    for each in nested_optimizers(optimizer):
+        if set(parameters_of(each.param_groups)) == parameters:
+            together.append(each)
+        elif isinstance(each, _DistributedOptimizer) and op != Average:
+            raise ValueError(
+                f"The {type(each).__name__} within this {type(optimizer).__name__} is distributed "
+                "already, so its gradients would be reduced twice. Wrap only the outer optimizer."
+            )
+    return together
+
+
+def _attach(optimizer: Any, steps: LocalSteps) -> None:
+    vars(optimizer)["_hvdbind"] = steps
+    for name, field in _SHOWN.items() if steps.arguments else ():
+        vars(optimizer)[name] = getattr(steps.arguments, field)
+
+
+def steps_of(optimizer: Any) -> LocalSteps:
+    """How an optimizer reduces. For a wrapper that is not distributed, that of one within it."""
+    found = (vars(each).get("_hvdbind") for each in nested_optimizers(optimizer))
+    return next(filter(None, found), LocalSteps(None))
 
 
 class _DistributedOptimizer(ABC):  # noqa: B024
@@ -91,10 +128,10 @@ def _become_distributed(optimizer: Any) -> None:
         optimizer.step = functools.update_wrapper(through, patched)
 
 
-def _new_copy(base: Any) -> Any:
+def _new_copy(base: Any, steps: LocalSteps | None = None) -> Any:
     """Pickles name this function, since the subclass has no name that could be imported."""
     optimizer: Any = object.__new__(_horovod_subclass(base))
-    optimizer._hvdbind = CopiedSteps()
+    _attach(optimizer, steps or CopiedSteps())
     return optimizer
 
 
@@ -106,7 +143,10 @@ def _horovod_subclass(base: Any) -> type:
         _hvdbind: LocalSteps  # a name that the base class will not have
 
         def __reduce__(self) -> tuple[Any, ...]:
-            return _new_copy, (base,), self.__getstate__()
+            state = self.__getstate__() if hasattr(base, "__getstate__") else vars(self)
+            if isinstance(state, dict):
+                state = {key: value for key, value in state.items() if key not in ADDED_ATTRIBUTES}
+            return _new_copy, (base, self._hvdbind), state
 
         def synchronize(self) -> None:
             """Reduces the gradients now, for instance to clip them. Every rank must call it."""
@@ -131,7 +171,8 @@ def _horovod_subclass(base: Any) -> type:
             return allreduce_async(parameter.grad, **options), None  # type: ignore[arg-type]
 
         def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
-            self._hvdbind.before_zero_grad(self.param_groups)
+            if not is_holding_back(self):
+                self._hvdbind.before_zero_grad(self.param_groups)
             return super().zero_grad(*args, **kwargs)
 
         @functools.wraps(base.step)  # which also keeps torch from running step hooks twice
@@ -144,12 +185,26 @@ def _horovod_subclass(base: Any) -> type:
             def own_step(closure: Any) -> Any:
                 return step(closure, *args, **kwargs) if closure or args else step(**kwargs)
 
-            return self._hvdbind.step(own_step, closure, self.param_groups)
+            steps = self._hvdbind
+            if is_holding_back(self):
+                return own_step(closure)
+            if steps.is_stepping:  # the wrapper may have run a backward pass of its own since
+                if not steps.skipping:
+                    steps.reduce_pending(self.param_groups)
+                return own_step(closure)
+            steps.is_stepping = True
+            try:
+                return steps.step(own_step, closure, self.param_groups)
+            finally:
+                steps.is_stepping = False
 
         @property
         def _step_supports_amp_scaling(self) -> bool:
-            """A GradScaler reads this just before it looks for infinities."""
-            self._hvdbind.before_inf_check(self.param_groups)
+            """A GradScaler reads this just before it looks for infinities.
+
+            It must judge reduced gradients, or one rank would skip a step alone.
+            """
+            self._hvdbind.reduce_pending(self.param_groups)
             name = "_step_supports_amp_scaling"
             return bool(vars(self).get(name, getattr(base, name, False)))
 
@@ -157,5 +212,17 @@ def _horovod_subclass(base: Any) -> type:
         def _step_supports_amp_scaling(self, supported: bool) -> None:
             self.__dict__["_step_supports_amp_scaling"] = supported
 
+    for name in ("first_step", "second_step"):  # SAM moves the weights in these
+        if hasattr(base, name):
+            setattr(Distributed, name, _on_reduced_gradients(getattr(base, name)))
     Distributed.__name__ = base.__name__
     return _DistributedOptimizer.register(Distributed)
+
+
+def _on_reduced_gradients(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def reducing_first(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self._hvdbind.reduce_pending(self.param_groups)
+        return method(self, *args, **kwargs)
+
+    return reducing_first

@@ -1,29 +1,36 @@
-"""Copying one rank's optimizer to the others."""
+"""All the state of an optimizer, for a broadcast or a rollback.
+
+That is more than its `state_dict`, which leaves out its attributes and the optimizers that it
+wraps. `load_state_dict` would also cast every value to the dtype of its parameter.
+"""
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple
+import random
+import re
+from collections import deque
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hvdbind.common import objects
 from hvdbind.common.basics import rank
-from hvdbind.common.collectives import Call, run
 from hvdbind.common.process_sets import ProcessSet, global_process_set
-from hvdbind.contract.ops import BROADCAST
 from hvdbind.torch import placeholders
-from hvdbind.torch.adapter import TORCH
+from hvdbind.torch.adapter import TORCH, is_expanded
 from hvdbind.torch.buckets import parameters_of, shape_of
+from hvdbind.torch.optimizer import ADDED_ATTRIBUTES
+from hvdbind.torch.snapshots import LiveTensors
+from hvdbind.torch.wrappers import nested_optimizers
+from hvdbind.training.snapshots import SCALARS, is_plain_object, members, refill
 
-
-class _Blank(NamedTuple):
-    """Stands for a tensor in a pickle. The values follow in a broadcast of their own."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]  # which a fused step takes to be those of the parameter
-    dtype: torch.dtype
-    on_cpu: bool
+_CORE = ("param_groups", "state")
+_SET_BY_SCHEDULERS = ("_step_count", "_opt_called")
+_ABOUT_THE_RANK = re.compile("(^|_)(rank|world_size|num_replicas|device)$")
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_VALUES = (*SCALARS, *_GENERATORS, np.ndarray, np.generic, torch.dtype, deque, set, range)
 
 
 def broadcast_optimizer_state(
@@ -32,92 +39,164 @@ def broadcast_optimizer_state(
     model: torch.nn.Module | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Gives `optimizer` the state and group options that it has on `root_rank`. It takes no step.
+    """Gives `optimizer` the state that it has on `root_rank`. It takes no step.
+
+    That includes the options of its groups, its attributes that hold data, and the state of any
+    optimizer that it wraps. One that is sharded by rank keeps its own shard.
 
     After an empty state, trainable parameters have zero gradients, as in Horovod. `model` tells
     which of those are sparse. `process_set` and the errors are those of `broadcast`.
     """
-    groups, parameters = optimizer.param_groups, parameters_of(optimizer.param_groups)
-    if not optimizer.state:
-        _provide_gradients(optimizer, parameters, model)
-    own_layout = [list(map(shape_of, group["params"])) for group in groups]
-    options = [{key: value for key, value in g.items() if key != "params"} for g in groups]
-    trees = [*options, *(optimizer.state.get(parameter, {}) for parameter in parameters)]
-    layout, trees = _broadcast_trees(own_layout, trees, root_rank, process_set)
-    if layout != own_layout:
+    if not getattr(optimizer, "state", None):
+        _provide_gradients(optimizer, model)
+    whole = WholeState(optimizer)
+    own = [list(map(shape_of, group["params"])) for group in optimizer.param_groups], whole.ranks()
+    everyone = objects.allgather_object(TORCH, own, "optimizer", process_set)
+    if others := [layout for layout, _ in everyone if layout != own[0]]:
         raise ValueError(
-            f"The optimizer's parameters have the shapes {own_layout} here, but {layout} on "
-            f"rank {root_rank}. Build it the same way on every rank."
+            f"The optimizer's parameters have the shapes {own[0]} here, but {others[0]} on "
+            "another rank. Build it the same way on every rank."
         )
-    if rank() == root_rank:
-        return
-    for group, tree in zip(groups, trees):
-        group.update(_to_device(tree, group["params"]))
-    for parameter, tree in zip(parameters, trees[len(groups) :]):
-        optimizer.state.pop(parameter, None)
-        if tree:
-            optimizer.state[parameter] = _to_device(tree, [parameter])
+    is_sharded = any(ranks != own[1] for _, ranks in everyone)
+    state = whole.read(is_sharded) if rank() == root_rank else None
+    state = whole.live().share(state, root_rank, "optimizer", process_set)
+    if rank() != root_rank:
+        whole.write(state)
 
 
-class _Received(NamedTuple):
-    tensor: Tensor
-    on_cpu: bool
+class Contents(NamedTuple):
+    attributes: list[dict[str, Any]]  # for the optimizer, and then for each that it wraps
+    state_dict: Any  # only from a class that makes its own
 
 
-def _broadcast_trees(
-    layout: Any, trees: list[Any], root_rank: int, process_set: ProcessSet
-) -> tuple[Any, list[Any]]:
-    """Not by `load_state_dict`, which would cast the state to each parameter's dtype."""
-    tensors: list[Tensor] = []
+class WholeState:
+    """Reads and writes the state of an optimizer whose parameters are those that it has now."""
 
-    def take(tensor: Tensor) -> Tensor | _Blank:
-        if tensor.is_sparse:
-            return tensor.cpu()
-        tensors.append(tensor.detach().cpu())
-        strides = torch.empty_like(tensor, device="meta").stride()
-        return _Blank(tuple(tensor.shape), strides, tensor.dtype, tensor.is_cpu)
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._nested = nested_optimizers(optimizer)
+        self._parameters = parameters_of(optimizer.param_groups)
+        self._names = [{*vars(each), *_SET_BY_SCHEDULERS} for each in self._nested]
 
-    def make(blank: _Blank) -> _Received:
-        tensors.append(
-            torch.empty_strided(blank.shape, blank.strides, dtype=blank.dtype, device="cpu")
+    def live(self) -> LiveTensors:
+        """What the state refers to, and does not hold."""
+        optimizers = {f"optimizer {index}": each for index, each in enumerate(self._nested)}
+        parameters = {f"parameter {index}": each for index, each in enumerate(self._parameters)}
+        return LiveTensors({**optimizers, **parameters})
+
+    def ranks(self) -> list[int]:
+        """An optimizer that notes its rank, as ZeRO does, has a part of the work to itself."""
+        attributes = (item for each in self._nested for item in sorted(vars(each).items()))
+        return [value for name, value in attributes if name.endswith("rank") and type(value) is int]
+
+    def read(self, is_sharded: bool = False) -> Contents:
+        """Not a copy. Of a sharded optimizer, only what all its ranks have in common."""
+        if is_sharded:
+            return Contents([_core(self._optimizer)], None)
+        live = self.live()
+        attributes = [{**_data(each, live), **_core(each)} for each in self._nested]
+        makes_its_own = getattr(type(self._optimizer), "state_dict", None) not in (
+            None,
+            torch.optim.Optimizer.state_dict,
         )
-        return _Received(tensors[-1], blank.on_cpu)
+        is_at_hand = makes_its_own and not hasattr(self._optimizer, "consolidate_state_dict")
+        return Contents(attributes, self._optimizer.state_dict() if is_at_hand else None)
 
-    is_root = rank() == root_rank
-    outline = (layout, replace_leaves(trees, Tensor, take)) if is_root else None
-    layout, trees = objects.broadcast_object(TORCH, outline, root_rank, "optimizer", process_set)
-    if not is_root:
-        trees = replace_leaves(trees, _Blank, make)
-    if tensors:
-        call = Call(BROADCAST, "optimizer.state", process_set, root_rank=root_rank)
-        run(TORCH, call, tensors, in_place=True)
-    return layout, trees
+    def write(self, contents: Contents) -> None:
+        """In place, as wrappers and schedulers share an optimizer's lists, dicts and tensors."""
+        live = self.live()
+        before = [{**_data(each, live), **_core(each)} for each in self._nested]
+        if contents.state_dict is not None:
+            self._optimizer.load_state_dict(contents.state_dict)
+        overwriter = _Overwriter(live)
+        for optimizer, own, attributes in zip(self._nested, before, contents.attributes):
+            for name, value in attributes.items():
+                if name in own or name not in vars(optimizer):
+                    value = overwriter.overwrite(own.get(name), value)
+                    if name in vars(optimizer) or name not in _CORE:  # or it is a property
+                        vars(optimizer)[name] = value
 
-
-def _to_device(tree: Any, parameters: list[Tensor]) -> Any:
-    def move(leaf: _Received | Tensor) -> Tensor:
-        tensor, on_cpu = leaf if isinstance(leaf, _Received) else (leaf, False)
-        return tensor if on_cpu or not parameters else tensor.to(parameters[0].device)
-
-    return replace_leaves(tree, (_Received, Tensor), move)
-
-
-def replace_leaves(tree: Any, leaf_type: Any, convert: Callable[[Any], Any]) -> Any:
-    if isinstance(tree, leaf_type):
-        return convert(tree)
-    if type(tree) is dict:
-        return {key: replace_leaves(value, leaf_type, convert) for key, value in tree.items()}
-    if type(tree) in (list, tuple):
-        return type(tree)(replace_leaves(value, leaf_type, convert) for value in tree)
-    return tree
+    def roll_back(self, contents: Contents) -> None:
+        """Also removes new attributes, such as those of a GradScaler's step that failed."""
+        live = self.live()
+        for optimizer, names in zip(self._nested, self._names):
+            for name in _data(optimizer, live).keys() - names:
+                del vars(optimizer)[name]
+        self.write(contents)
 
 
-def _provide_gradients(
-    optimizer: torch.optim.Optimizer, parameters: list[Tensor], model: torch.nn.Module | None
-) -> None:
+def _core(optimizer: Any) -> dict[str, Any]:
+    return {name: getattr(optimizer, name) for name in _CORE if hasattr(optimizer, name)}
+
+
+def _data(optimizer: Any, live: LiveTensors) -> dict[str, Any]:
+    """The attributes that mean the same on every rank."""
+    skipped = (*_CORE, *ADDED_ATTRIBUTES)
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if name not in skipped and not _ABOUT_THE_RANK.search(name) and _is_data(value, live, set())
+    }
+
+
+def _is_data(value: Any, live: LiveTensors, seen: set[int]) -> bool:
+    """Not a function, a module, a file or a foreign parameter, and nothing that holds one."""
+    if isinstance(value, _VALUES) or value in live or id(value) in seen:
+        return True
+    if isinstance(value, Tensor):
+        return type(value) is Tensor and not value.requires_grad
+    seen.add(id(value))
+    if is_plain_object(value):
+        if callable(value) or any(map(_ABOUT_THE_RANK.search, vars(value))):
+            return False
+    elif not isinstance(value, (list, tuple, dict)):
+        return False
+    held = [*value, *value.values()] if isinstance(value, dict) else [v for _, v in members(value)]
+    return all(_is_data(item, live, seen) for item in held)
+
+
+class _Overwriter:
+    """Puts new values into the old objects, wherever those can hold them."""
+
+    def __init__(self, live: LiveTensors) -> None:
+        self._live = live
+        self._sources: dict[int, int] = {}  # what each old object or address has been filled from
+
+    def overwrite(self, old: Any, new: Any) -> Any:
+        """Returns whichever of the two now holds the new value."""
+        if old is new or old in self._live or new in self._live or type(old) is not type(new):
+            return new
+        if type(old) is Tensor:
+            return self._overwrite_tensor(old, new)
+        if not (isinstance(old, (list, dict)) or is_plain_object(old)):
+            return new
+        if id(old) in self._sources:
+            return old if self._sources[id(old)] == id(new) else new
+        self._sources[id(old)] = id(new)
+        if isinstance(old, list):
+            refill(old, [*map(self.overwrite, old, new), *new[len(old) :]])
+        else:
+            olds, news = (old, new) if isinstance(old, dict) else (vars(old), vars(new))
+            refill(old, {key: self.overwrite(olds.get(key), item) for key, item in news.items()})
+        return old
+
+    def _overwrite_tensor(self, old: Tensor, new: Tensor) -> Tensor:
+        if any(t.layout is not torch.strided or self._live.shares_memory(t) for t in (old, new)):
+            return new
+        old_form, new_form = ((t.shape, t.stride(), t.dtype, t.device) for t in (old, new))
+        if old_form != new_form or is_expanded(old) or old.is_inference():
+            return new
+        if self._sources.setdefault(old.data_ptr(), new.data_ptr()) != new.data_ptr():
+            return new
+        old.detach().copy_(new.detach())
+        return old
+
+
+def _provide_gradients(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None) -> None:
     tables = (torch.nn.Embedding, torch.nn.EmbeddingBag)
     modules = () if model is None else model.modules()
     sparse = {module.weight for module in modules if isinstance(module, tables) and module.sparse}
     all_sparse = isinstance(optimizer, torch.optim.SparseAdam)
-    for parameter in parameters:
+    for parameter in parameters_of(optimizer.param_groups):
         placeholders.provide(parameter, sparse_dims=int(all_sparse or parameter in sparse))
+    placeholders.hide_from_checkpoints()

@@ -6,6 +6,8 @@ parameter with one, which plain torch does not, so these are marked and hidden f
 
 from __future__ import annotations
 
+import functools
+import importlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -46,6 +48,30 @@ def real_gradient(parameter: Tensor) -> Tensor | None:
             return None
         unmark(grad)  # the program has written to it
     return grad
+
+
+@functools.cache
+def hide_from_checkpoints() -> None:
+    """Lets `get_optimizer_state_dict` and its kin fill an empty state, as a load requires.
+
+    They do so only if no parameter has a gradient, and otherwise load no state in silence.
+    """
+    try:
+        module: Any = importlib.import_module("torch.distributed.checkpoint.state_dict")
+        fill_state = module._init_optim_state
+    except (ImportError, AttributeError):  # such as before torch 2.2
+        return
+
+    @functools.wraps(fill_state)
+    def without_placeholders(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        hiding = Hiding()
+        hiding.hide(optimizer.param_groups)
+        try:
+            return fill_state(optimizer, *args, **kwargs)
+        finally:
+            hiding.restore()
+
+    module._init_optim_state = without_placeholders
 
 
 class Hiding:

@@ -83,6 +83,7 @@ class GradientReducer:
         weakref.finalize(self, _remove_hooks, self._hooks)
         self.abandon_round()
         self._add_buckets(plan_buckets(list(names), groups))
+        self._first_buckets = len(self._buckets)
         layout = [[(names[p], shape_of(p)) for p in bucket] for bucket in self._buckets]
         self._description = layout, rule.identity()
         self._prefix: NamePrefix = self._unused_prefix() or NamePrefix(self._description)
@@ -101,7 +102,7 @@ class GradientReducer:
     def pending(self) -> bool:
         """Whether a backward pass has left gradients that are not reduced."""
         self._count_arrivals()
-        return bool(self._passes_seen)
+        return bool(self._passes_seen) or self.missed_a_pass
 
     def name(self, part: object) -> str:
         return f"gradients.{self._prefix.use()}.{part}"
@@ -129,7 +130,16 @@ class GradientReducer:
                     hook = partial(_on_gradient, weakref.ref(self), index)
                     self._hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(hook)
 
+    def forget_added(self) -> None:
+        """A rollback may remove parameters. The next round takes in again those that are left."""
+        while len(self._buckets) > self._first_buckets:
+            for parameter in self._buckets.pop():
+                del self._bucket_of[parameter], self._names[parameter]
+                if hook := self._hooks.pop(id(parameter), None):
+                    hook.remove()
+
     def abandon_round(self) -> None:
+        self.missed_a_pass = False  # which can only be one from before there were hooks
         for index in self._launches:  # whose ops may yet write to their flat tensors
             self._flats.pop(index, None)
         self._arrived: defaultdict[int, set[int]] = defaultdict(set)  # ids, for each bucket
@@ -276,7 +286,7 @@ class GradientReducer:
             status = self._exchange_status(groups, discarding)
             if status.discarding or status.edited or status.edited_earlier:
                 self._drain(status.launched)
-                status.check()
+                status.check(self._names)
             else:
                 self._drain(status.stale)
                 self._reduce(status)

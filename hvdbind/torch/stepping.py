@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hvdbind.common import job
+from hvdbind.common import job, stored_sets
 from hvdbind.common.caller import warn_caller
 from hvdbind.common.collectives import run
 from hvdbind.common.compression import compressed
+from hvdbind.common.process_sets import ProcessSet
+from hvdbind.contract.ops import Adasum
 from hvdbind.torch import replica
 from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.buckets import parameters_of, shape_of
 from hvdbind.torch.dynamo import eager_only
-from hvdbind.torch.placeholders import Hiding
+from hvdbind.torch.placeholders import Hiding, real_gradient
 from hvdbind.torch.reducer import GradientReducer, Groups
+from hvdbind.torch.sync_batch_norm import adopt_torch_layers
 from hvdbind.training.naming import NamePrefix
 from hvdbind.training.replicas import ReplicaCheck
 from hvdbind.training.rules import GradientRule, may_have_peers
@@ -26,20 +29,62 @@ Closure = Callable[[], Any]
 Step = Callable[[Any], Any]  # the optimizer's own step, given a closure or None
 
 
+class Arguments(NamedTuple):
+    """What DistributedOptimizer was given. Pickles hold these fields by their names."""
+
+    names: dict[Tensor, str]
+    groups: Any
+    passes: int
+    needs_sparse: bool
+    op: int
+    predivide: float
+    process_set: ProcessSet
+    compression: Any
+    sparse_as_dense: bool
+
+    def rule(self) -> GradientRule:
+        fields = self.op, self.predivide, self.process_set, self.compression, self.sparse_as_dense
+        return GradientRule(*fields).check()
+
+
+def choose_steps(arguments: Arguments) -> LocalSteps:
+    if not arguments.rule().may_be_shared():
+        return LocalSteps(arguments)
+    return AdasumSteps(arguments) if arguments.op == Adasum else ReducingSteps(arguments)
+
+
 class LocalSteps:
     """For a rank with nobody to reduce with, and the interface of those below."""
 
-    def __init__(self) -> None:
+    def __init__(self, arguments: Arguments | None) -> None:
+        self.arguments = arguments
         self.skipping = False
+        self.is_stepping = False  # whether a wrapper's step is under way around its inner one's
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CopiedSteps, ()
+        if self.arguments is None:
+            return CopiedSteps, ()
+        ranks = stored_sets.store(self.arguments.process_set)
+        return CopiedSteps, ({**self.arguments._asdict(), "process_set": ranks},)
 
-    def set_passes(self, passes: int) -> None: ...
+    @property
+    def pending(self) -> bool:
+        """Whether a backward pass has left gradients that are not reduced."""
+        return False
+
+    def set_passes(self, passes: int) -> None:
+        self.arguments = self.arguments and self.arguments._replace(passes=passes)
+
+    def assume_a_pass(self) -> None:
+        """Takes the gradients that are there for those of a backward pass."""
+
+    def start_over(self) -> None:
+        """Forgets the step that is under way, without communicating."""
 
     def synchronize(self, groups: Groups) -> None: ...
 
-    def before_inf_check(self, groups: Groups) -> None: ...
+    def reduce_pending(self, groups: Groups) -> None:
+        """For code that reads the gradients ahead of the step, which then does not reduce again."""
 
     def before_zero_grad(self, groups: Groups) -> None: ...
 
@@ -62,31 +107,91 @@ class LocalSteps:
 
 
 class CopiedSteps(LocalSteps):
-    """For a copy or a pickle of an optimizer. It does not reduce, as the peers may have none."""
+    """For a copy or a pickle of an optimizer, which begins to reduce when it is first used.
 
-    _warned = False
+    Until then it has no hooks and no names for its ops, so one rank may keep a copy by itself.
+    """
+
+    def __init__(self, stored: dict[str, Any] | None = None) -> None:
+        """A pickle of version 0.1 has not `stored` the arguments."""
+        arguments = None
+        if stored:
+            process_set = stored_sets.restore(stored["process_set"])
+            arguments = Arguments(**{**stored, "process_set": process_set})
+            adopt_torch_layers(arguments.names, process_set)
+        super().__init__(arguments)
+        self._chosen: LocalSteps | None = None
+
+    @eager_only
+    def _steps(self, keeps_gradients: bool = True) -> LocalSteps:
+        if self._chosen is None and self.arguments and job.running:
+            self._chosen = choose_steps(self.arguments)
+            has_gradients = any(real_gradient(p) is not None for p in self.arguments.names)
+            if keeps_gradients and has_gradients:
+                self._chosen.assume_a_pass()
+        steps = self._chosen or LocalSteps(None)
+        steps.skipping = self.skipping
+        return steps
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._chosen and self._chosen.pending)
+
+    def set_passes(self, passes: int) -> None:
+        super().set_passes(passes)
+        if self._chosen:
+            self._chosen.set_passes(passes)
+
+    def assume_a_pass(self) -> None:
+        self._steps().assume_a_pass()
+
+    def start_over(self) -> None:
+        if self._chosen:
+            self._chosen.start_over()
+
+    def synchronize(self, groups: Groups) -> None:
+        self._steps().synchronize(groups)
+
+    def reduce_pending(self, groups: Groups) -> None:
+        self._steps().reduce_pending(groups)
+
+    def before_zero_grad(self, groups: Groups) -> None:
+        self._steps(keeps_gradients=False).before_zero_grad(groups)
 
     def step(self, step: Step, closure: Closure | None, groups: Groups) -> Any:
-        if not self._warned and job.running and may_have_peers():
-            self._warned = True
-            warn_caller(
-                "This optimizer is a copy of a DistributedOptimizer, and does not reduce its "
-                "gradients. To train on all ranks, pass it to hvd.DistributedOptimizer again."
+        if self.arguments is None and job.running and may_have_peers():
+            raise ValueError(
+                "This optimizer was pickled by hvdbind 0.1, which did not store how it reduces its "
+                "gradients. Pass it to hvd.DistributedOptimizer again, with the same arguments."
             )
-        return super().step(step, closure, groups)
+        return self._steps().step(step, closure, groups)
 
 
 class ReducingSteps(LocalSteps):
     """Reduces the gradients, then steps."""
 
-    def __init__(self, reducer: GradientReducer, rule: GradientRule) -> None:
-        super().__init__()
-        self._reducer = reducer
-        self._rule = rule
+    def __init__(self, arguments: Arguments) -> None:
+        super().__init__(arguments)
+        rule = self._rule = arguments.rule()
+        self._reducer = GradientReducer(arguments.names, arguments.groups, rule, arguments.passes)
+        self._reducer.needs_sparse = arguments.needs_sparse
         self._reduced_by: str | None = None  # who has reduced since the last step
 
+    @property
+    def pending(self) -> bool:
+        return self._reducer.pending
+
+    def assume_a_pass(self) -> None:
+        self._reducer.missed_a_pass = True
+
     def set_passes(self, passes: int) -> None:
+        super().set_passes(passes)
         self._reducer.passes = passes
+
+    def start_over(self) -> None:
+        self._reduced_by = None
+        self._reducer.abandon_round()
+        self._reducer.forget_added()
 
     @eager_only
     def synchronize(self, groups: Groups) -> None:
@@ -94,8 +199,7 @@ class ReducingSteps(LocalSteps):
         self._reduced_by = "program"
 
     @eager_only
-    def before_inf_check(self, groups: Groups) -> None:
-        """A GradScaler must judge reduced gradients, or one rank would skip a step alone."""
+    def reduce_pending(self, groups: Groups) -> None:
         if self._reducer.pending:
             self.synchronize(groups)
             self._reduced_by = "hvdbind"
@@ -154,12 +258,18 @@ class ReducingSteps(LocalSteps):
 class AdasumSteps(LocalSteps):
     """Steps on local gradients, then combines the ranks' changes to the weights."""
 
-    def __init__(self, names: dict[Tensor, str], rule: GradientRule) -> None:
-        super().__init__()
+    def __init__(self, arguments: Arguments) -> None:
+        super().__init__(arguments)
+        names, rule = arguments.names, arguments.rule()
         self._rule = rule
         self._names = dict(names)
         self._check = ReplicaCheck(rule.process_set)
         self._prefix = NamePrefix([(name, shape_of(p)) for p, name in names.items()])
+
+    @property
+    def pending(self) -> bool:
+        """Its gradients are never reduced."""
+        return True
 
     def step(self, step: Step, closure: Closure | None, groups: Groups) -> Any:
         if not self._rule.is_shared():

@@ -86,9 +86,9 @@ class State:
 class ObjectState(State):
     """A State whose keywords become attributes.
 
-    They are saved by value, so a change within one is undone too. What a subclass restores in place,
-    such as a model, is never copied: references to it stay as they are. A list, a dict or a plain
-    object that holds such a reference when the state is made is also restored in place.
+    They are saved by value, so a change within one is undone too. What a subclass restores in
+    place, such as a model, is never copied: references to it stay as they are. A list, a dict or a
+    plain object that holds such a reference when the state is made is also restored in place.
     """
 
     _holders: Mapping[str, Any] = {}  # by their paths. A state pickled by version 0.1 has none.

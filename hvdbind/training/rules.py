@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.cores import usable_cores
@@ -58,6 +59,14 @@ class GradientRule(NamedTuple):
     def identity(self) -> list[int] | None:
         """Who trains together, in terms that a change of the job's size leaves alone."""
         return None if self.process_set is global_process_set else self.process_set.ranks
+
+    @overload
+    def add_up(
+        self, framework: Framework, name: str | None, numbers: Sequence[int]
+    ) -> list[int]: ...
+
+    @overload
+    def add_up(self, framework: Framework, name: str | None, numbers: NDArray[Any]) -> Any: ...
 
     def add_up(self, framework: Framework, name: str | None, numbers: Any) -> Any:
         """Sums int32 numbers over the ranks that train together. Only an array gives an array."""

@@ -76,9 +76,9 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         """cloudpickle would copy the script's classes and functions, and the globals they use."""
-        if isinstance(value, (type, FunctionType)) and value.__module__ == "__main__":
-            if getattr(sys.modules["__main__"], value.__qualname__, None) is value:
-                return NotImplemented
+        in_the_script = isinstance(value, (type, FunctionType)) and value.__module__ == "__main__"
+        if in_the_script and getattr(sys.modules["__main__"], value.__qualname__, None) is value:
+            return NotImplemented
         return super().reducer_override(value)
 
 

@@ -24,13 +24,26 @@ PROGRAM = f"""
     optimizer = hvd.DistributedOptimizer(momentum_sgd(model.parameters()), groups=2)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     sampler = hvd.elastic.ElasticSampler(range({SAMPLES}), seed=3, pad=False)
+    scaler = torch.amp.GradScaler("cpu", init_scale=64)
+
+    class Total:  # of a bias over the steps
+        def __init__(self):
+            self.layer, self.value = model[2], 0
+
+        def update(self):
+            self.value = self.value + self.layer.bias.detach()
 
     @hvd.elastic.run
     def train(state):
         for index, samples in enumerate(torch.utils.data.BatchSampler(sampler, {BATCH}, False)):
-            sum(model(batch(0, sample)[0]).square().sum() for sample in samples).div(99).backward()
+            loss = sum(model(batch(0, sample)[0]).square().sum() for sample in samples) / 99
+            scaler.scale(loss).backward()
             die_if_due(state.step)
-            optimizer.step()
+            scaler.step(optimizer)
+            die_if_due(f"update-{{state.step}}")
+            hvd.allreduce(loss.detach(), name="loss")
+            scaler.update()
+            state.total.update()
             optimizer.zero_grad()
             scheduler.step()
             sampler.record_batch(index, {BATCH})
@@ -41,18 +54,20 @@ PROGRAM = f"""
                 log.write(json.dumps([state.step, hvd.rank(), hvd.size(), samples]) + "\\n")
         last = hvd.join()
         hvd.broadcast_parameters(model.state_dict(), last)
+        return hvd.broadcast_object(state.total.value, last)
 
-    train(hvd.elastic.TorchState(model, optimizer, scheduler=scheduler, sampler=sampler, step=0))
+    others = dict(scheduler=scheduler, sampler=sampler, scaler=scaler, total=Total(), step=0)
+    total = train(hvd.elastic.TorchState(model, optimizer, **others))
     if hvd.rank() == hvd.size() - 1:  # which ran out of samples first
-        torch.save(model.state_dict(), "weights")
+        torch.save([model.state_dict(), total], "weights")
     """
 
 
 @pytest.mark.slow
 def test_deaths_and_a_newcomer_change_neither_samples_nor_weights(programs):
-    flags = ["-np", "3", "--min-np", "3", "--blacklist-cooldown-range", "0", "0"]
-    programs.run([*HVDRUN, *flags, *programs.script(PROGRAM)], DEATHS="0@3")
-    check_against_one_process(programs.folder, sizes={3})
+    flags = ["-np", "2", "--min-np", "2", "--blacklist-cooldown-range", "0", "0"]
+    programs.run([*HVDRUN, *flags, *programs.script(PROGRAM)], DEATHS="0@update-3")
+    check_against_one_process(programs.folder, sizes={2})
 
 
 @pytest.mark.slow
@@ -72,6 +87,7 @@ def check_against_one_process(folder, sizes):
     model = make_model(seed=0)
     optimizer = momentum_sgd(model.parameters())
     scheduler, seen = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), []
+    total = 0
     for _, (size, batches) in sorted(steps.items()):
         samples = [sample for own in batches.values() for sample in own]
         optimizer.zero_grad()
@@ -79,8 +95,9 @@ def check_against_one_process(folder, sizes):
         optimizer.step()
         scheduler.step()
         seen += samples
+        total = total + model[2].bias.detach()
     assert sorted(seen) == list(range(SAMPLES))
-    torch.testing.assert_close(torch.load(folder / "weights"), model.state_dict())
+    torch.testing.assert_close(torch.load(folder / "weights"), [model.state_dict(), total])
 
 
 CHANGING = """

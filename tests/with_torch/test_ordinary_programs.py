@@ -3,13 +3,14 @@
 import copy
 import io
 import pickle
-import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from harness.inputs import process_sets
 from harness.torch_training import (
     assert_same_weights,
     batch,
@@ -177,17 +178,23 @@ def test_lazy_modules(hvd, op):
     compare(hvd, play)
 
 
-def test_broadcasting_lazy_parameters_warns_or_fails(hvd):
-    model = nn.Sequential(nn.LazyLinear(2), nn.Linear(2, 1))
-    nn.init.constant_(model[1].bias, hvd.rank() + 1)
-    with pytest.warns(UserWarning, match=r"no values to broadcast yet: 0\.weight, 0\.bias"):
-        hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+def test_a_lazy_module_that_runs_after_the_broadcast_starts_alike(hvd):
+    torch.manual_seed(hvd.rank())
+    model = nn.Sequential(nn.LazyLinear(2), nn.LazyLinear(2), nn.LazyLinear(2), nn.Linear(2, 1))
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     hvd.broadcast_optimizer_state(momentum_sgd(model.parameters()), root_rank=0)
-    assert model[1].bias.item() == 1
+    own_random_state = torch.get_rng_state()
+    model(torch.ones(3))
+    assert torch.equal(torch.get_rng_state(), own_random_state)
+    assert not torch.equal(model[1].weight, model[2].weight)
+    assert_same_weights([model], [hvd.broadcast_object(model)], 0)
+
+
+def test_broadcasting_a_lazy_module_that_only_some_ranks_have_run_fails(hvd):
+    model = nn.LazyLinear(2)
     if hvd.rank() == 0:
         model(torch.ones(3))
-    with warnings.catch_warnings(), pytest.raises(hvd.HorovodInternalError, match="shape"):
-        warnings.simplefilter("ignore")
+    with pytest.raises(hvd.HorovodInternalError, match="shape"):
         hvd.broadcast_parameters(model.state_dict(), root_rank=0)
 
 
@@ -204,20 +211,43 @@ class Versioned(nn.Linear):
         self.extra = state
 
 
-def test_extra_state(hvd):
-    model = Versioned(7, hvd.rank() + 1)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        hvd.broadcast_parameters(model.state_dict(), root_rank=0)
-    assert model.bias.item() == 1
+class Calibrated(nn.Module):
+    """It has no tensor by which to know it, and its extra state is a new one each time."""
 
-    state = Versioned(hvd.rank(), 0).state_dict()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        hvd.broadcast_parameters(state, root_rank=1)
-    assert state["_extra_state"]["version"] == 1
-    assert ["load_state_dict" in str(each.message) for each in caught] == [True] * (hvd.rank() != 1)
+    def __init__(self, values):
+        super().__init__()
+        self.values = values
 
+    def get_extra_state(self):
+        return torch.tensor(self.values, dtype=torch.bfloat16)
+
+    def set_extra_state(self, state):
+        self.values = state.tolist()
+
+
+def test_a_broadcast_sets_extra_state_in_its_own_module_alone(hvd):
+    def make():
+        return nn.Sequential(Versioned(hvd.rank(), 0), Calibrated([2] * (hvd.rank() + 1)))
+
+    model, bystander = make(), make()
+    state = model.state_dict(prefix="net.")
+    hvd.broadcast_parameters(state, root_rank=1)
+    assert model[0].extra["version"] == state["net.0._extra_state"]["version"] == 1
+    assert model[1].values == [2, 2]
+
+    checkpoint = copy.deepcopy(bystander.state_dict())
+    hvd.broadcast_parameters(checkpoint, root_rank=1)
+    assert checkpoint["0._extra_state"]["version"] == 1
+    assert (bystander[0].extra["version"], len(bystander[1].values)) == (hvd.rank(), hvd.rank() + 1)
+
+
+def test_extra_state_whose_module_cannot_be_told_is_an_error(hvd):
+    twin_modules = [Calibrated([7 + hvd.rank()]) for _ in range(2)]
+    with pytest.raises(ValueError, match="load_state_dict") if hvd.rank() else nullcontext():
+        hvd.broadcast_parameters(twin_modules[0].state_dict(), root_rank=0)
+
+
+def test_extra_state_in_an_elastic_state(hvd):
     model = Versioned(hvd.rank() + 5, 0)
     elastic = hvd.elastic.TorchState(model)
     elastic.sync()
@@ -240,18 +270,42 @@ COPIERS = {
 
 
 @pytest.mark.parametrize("how", list(COPIERS))
-def test_a_copy_of_an_optimizer_warns_until_it_is_wrapped_again(hvd, how):
-    (model, optimizer, ranks), reference = twins(hvd)
+def test_a_copy_of_an_optimizer_reduces_with_the_same_arguments(hvd, how):
+    (model, optimizer, ranks), reference = twins(hvd, op=hvd.Sum, backward_passes_per_step=2)
     torch.optim.lr_scheduler.StepLR(optimizer, 100)  # which leaves a `step` on the instance
-    train(model, optimizer, ranks)
-    with pytest.warns(UserWarning, match="copy of a DistributedOptimizer") as caught:
-        train(*COPIERS[how]((model, optimizer)), ranks)
-    assert [each.filename.endswith("torch_training.py") for each in caught] == [True]
-    model, optimizer = COPIERS[how]((model, optimizer))
-    train(model, hvd.DistributedOptimizer(optimizer), ranks)
-    train(*reference)
-    train(*reference)
+    kept = []
+    for step in range(4):
+        for part in range(2):
+            (loss_on(model, ranks, 2 * step + part) / hvd.size()).backward()
+            loss_on(reference[0], reference[2], 2 * step + part).backward()
+        for each in (optimizer, reference[1]):
+            each.step()
+            each.zero_grad()
+        if hvd.rank() == 0:  # as for the best model so far
+            kept.append(COPIERS[how]((model, optimizer)))
+        if step % 2 == 0:
+            model, optimizer = COPIERS[how]((model, optimizer))
+    assert (optimizer.op, optimizer.backward_passes_per_step) == (hvd.Sum, 2)
     assert_same_weights([model], reference)
+
+
+@pytest.mark.min_ranks(3)
+def test_a_copy_of_an_optimizer_keeps_its_process_set(hvd):
+    with process_sets(hvd, [0, 2]) as (subset,):
+        ours, reference = twins(hvd, process_set=subset)
+        ours = COPIERS["pickle"](ours)
+        train(*ours)
+        train(*reference[:2], subset.ranks if subset.included() else [hvd.rank()])
+    assert_same_weights(ours, reference)
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="no GradScaler for CPUs")
+def test_all_ranks_skip_an_overflow_in_the_first_step_of_a_copy(hvd):
+    model, optimizer, ranks = copy.deepcopy(twins(hvd)[0])
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(loss_on(model, ranks, 0) * (1 if hvd.rank() else torch.inf)).backward()
+    scaler.step(optimizer)
+    assert_same_weights([model], [make_model()], 0)
 
 
 def test_what_horovods_core_refuses_is_also_a_runtime_error(hvd):

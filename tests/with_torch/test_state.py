@@ -1,10 +1,13 @@
 """Broadcasting models and optimizers, and normalising over all ranks."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
-from harness.torch_training import assert_same_weights, make_model, train
+from harness.inputs import process_sets
+from harness.torch_training import assert_same_weights, make_model, train, twins
 
 
 def test_broadcast_parameters(hvd):
@@ -39,6 +42,56 @@ def test_broadcast_optimizer_state_copies_the_root(hvd, others_have_state):
     torch.testing.assert_close(ours["state"], roots["state"], rtol=0, atol=0)
     assert ours["param_groups"] == roots["param_groups"]
     assert_same_weights([model], make(hvd.rank()), 0)
+
+
+def test_state_of_any_kind_and_in_any_place_is_broadcast(hvd):
+    def make(rank):
+        model = make_model()
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        flat = torch.arange(4) + 2**60 + rank
+        optimizer.state[model[0].bias] = {"flags": torch.tensor([rank == 0]), "part": flat[2:]}
+        optimizer.state["shared"] = {"phase": f"phase {rank}"}
+        optimizer.flat, optimizer.steps = flat, 5 + rank
+        optimizer.scale = {model[0].bias: torch.tensor(1 + rank, dtype=torch.bfloat16)}
+        optimizer.noise = torch.Generator().manual_seed(rank)
+        return model, optimizer
+
+    model, optimizer = make(hvd.rank())
+    calls = []
+    if hvd.rank():
+        optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    optimizer.flat += 1
+    state = optimizer.state[model[0].bias]
+    assert (state["flags"].tolist(), state["part"].tolist()) == ([True], [2**60 + 3, 2**60 + 4])
+    assert (optimizer.state["shared"], optimizer.steps) == ({"phase": "phase 0"}, 5)
+    torch.testing.assert_close(optimizer.scale[model[0].bias], torch.tensor(1).bfloat16())
+    assert torch.equal(optimizer.noise.get_state(), make(0)[1].noise.get_state())
+    optimizer.step()
+    assert len(calls) == bool(hvd.rank())
+
+
+@pytest.mark.min_ranks(2)
+def test_optimizers_of_different_parameters_fail_on_every_rank(hvd):
+    optimizer = torch.optim.SGD([torch.ones(1 + hvd.rank())], lr=1)
+    with pytest.raises(ValueError, match="same way on every rank"):
+        hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_torchs_checkpoints_load_into_an_optimizer_that_was_broadcast_fresh(hvd, flat):
+    (model, optimizer, _), trained = twins(hvd, torch.optim.Adam)
+    hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    states = pytest.importorskip("torch.distributed.checkpoint.state_dict")
+    train(*trained)
+    options = states.StateDictOptions(flatten_optimizer_state_dict=flat)
+    saved = states.get_optimizer_state_dict(*trained[:2], options=options)
+    if not flat:  # a load fills in only what the outline has
+        outline = states.get_optimizer_state_dict(model, optimizer)
+        saved["state"] = {name: saved["state"][name] for name in outline["state"]}
+    states.set_optimizer_state_dict(model, optimizer, saved, options=options)
+    torch.testing.assert_close(optimizer.state_dict()["state"], trained[1].state_dict()["state"])
+    assert_same_weights([model], [make_model()], 0)
 
 
 def test_the_state_keeps_its_layout_which_a_fused_step_relies_on(hvd):
@@ -83,3 +136,47 @@ def test_sync_batch_norm_equals_one_batch_norm_over_uneven_batches(hvd, options)
         torch.testing.assert_close(hvd.allreduce(parameter.grad, op=hvd.Sum), reference.grad)
     assert_same_weights([ours], [plain])
     torch.testing.assert_close(ours.eval()(own), plain.eval()(inputs).split(sizes)[hvd.rank()])
+
+
+def make_normalising(seed=0):
+    model = make_model(seed)
+    model.insert(1, nn.BatchNorm1d(8).double())
+    return model.append(nn.BatchNorm1d(2, affine=False).double())
+
+
+@pytest.mark.parametrize("whose", ["ours", "torch's"])
+def test_a_converted_model_trains_as_one_process_does(hvd, whose):
+    ours, reference = twins(hvd, make=make_normalising)
+    (hvd if whose == "ours" else nn).SyncBatchNorm.convert_sync_batchnorm(ours[0])
+    train(*ours)
+    train(*reference)
+    assert_same_weights(ours, reference)
+    if hvd.rank() == 0:  # evaluation needs no other rank
+        inputs = torch.ones(1, 4).double()
+        torch.testing.assert_close(ours[0].eval()(inputs), reference[0].eval()(inputs))
+
+
+@pytest.mark.min_ranks(3)
+@pytest.mark.parametrize("whose", ["ours", "torch's"])
+def test_a_converted_model_normalises_over_its_process_set(hvd, whose):
+    with process_sets(hvd, [0, 2]) as (subset,):
+        ours, reference = twins(hvd, make=lambda: make_normalising()[:-1], process_set=subset)
+        if whose == "ours":
+            hvd.SyncBatchNorm.convert_sync_batchnorm(ours[0], subset)
+        else:
+            nn.SyncBatchNorm.convert_sync_batchnorm(ours[0])
+        ours = copy.deepcopy(ours)
+        train(*ours)
+        train(*reference[:2], subset.ranks if subset.included() else [hvd.rank()])
+        with pytest.raises(ValueError, match="convert_sync_batchnorm"):
+            nn.SyncBatchNorm(2, affine=False)(torch.ones(2, 2))
+    assert_same_weights(ours, reference)
+
+
+def test_a_batch_norm_that_computes_more_is_not_converted(hvd):
+    class Activated(nn.BatchNorm1d):
+        def forward(self, input):
+            return super().forward(input).relu()
+
+    with pytest.raises(TypeError, match="Activated"):
+        hvd.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(Activated(2)))

@@ -1,15 +1,17 @@
-"""What the first release stored must open whole, in a process that has imported nothing of ours."""
+"""What earlier releases stored must open whole, in a process that has imported nothing of ours."""
 
 from harness.programs import TESTS
 
 READER = """
-    import os, pickle, random, torch
+    import os, pickle, random, pytest, torch
 
-    os.chdir(os.environ["STORED"])
+    os.chdir(os.environ["STORED"] + "/v1/torch")
     model = torch.load("model.pt", weights_only=False)
     states = torch.load("states.pt")
     with open("objects.pickle", "rb") as file:
         objects = pickle.load(file)
+    with open("../../v2/torch/state.pickle", "rb") as file:
+        whole = pickle.load(file)
 
     import hvdbind.torch as hvd
 
@@ -40,10 +42,23 @@ READER = """
     assert objects["process set"].ranks == [0, 1]
     assert isinstance(objects["error"], hvd.HorovodInternalError)
     assert objects["compression"] is hvd.Compression.none
+
+    # The writer of version 2 took one step from a weight of 1, on a gradient of 3.
+    whole.model.weight.data += 1
+    whole.losses.append(1.0)
+    whole.restore()
+    whole.sync()
+    assert (whole.losses, whole.schedule.last_epoch) == ([2.0], 1)
+    with pytest.raises(ValueError, match="hvd.DistributedOptimizer again"):
+        whole.optimizer.step()
+    optimizer = hvd.DistributedOptimizer(whole.optimizer, op=hvd.Sum)
+    whole.model(torch.tensor([2.0 + hvd.rank()])).backward()
+    optimizer.step()
+    assert whole.model.weight.item() == 1 - 0.25 * 3 - 0.125 * (0.5 * 3 + 5)
     print("opened")
     """
 
 
-def test_the_files_of_version_1(programs):
-    ran = programs.job(2, READER, STORED=str(TESTS / "stored" / "v1" / "torch"))
+def test_the_files_of_versions_1_and_2(programs):
+    ran = programs.job(2, READER, STORED=str(TESTS / "stored"))
     assert ran.stdout.count("opened") == 2

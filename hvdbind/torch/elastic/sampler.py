@@ -8,6 +8,7 @@ from itertools import cycle, islice
 
 from torch.utils.data import Sampler
 
+from hvdbind.common import job
 from hvdbind.common.basics import rank, size
 
 
@@ -54,8 +55,15 @@ class ElasticSampler(Sampler[int]):
         self.indices = list(islice(cycle(left), self.rank, self.total_size, self.num_replicas))
         self.num_samples = len(self.indices)
 
+    def _follow_the_job(self) -> None:
+        """A sampler that no state holds, or a pickle from another rank, has the wrong share."""
+        if job.running and (self.rank, self.num_replicas) != (rank(), size()):
+            self.reset()
+
     def __iter__(self) -> Iterator[int]:
+        self._follow_the_job()
         return iter(self.indices)
 
     def __len__(self) -> int:
+        self._follow_the_job()
         return self.num_samples

@@ -1,0 +1,289 @@
+"""How each kind of object in a TorchState is saved, restored and synced, always in place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from copy import copy, deepcopy
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from hvdbind.common.basics import rank
+from hvdbind.common.process_sets import global_process_set
+from hvdbind.contract.ops import Average, Sum
+from hvdbind.torch import grads, placeholders
+from hvdbind.torch.buckets import parameters_of, shape_of
+from hvdbind.torch.elastic import module_state
+from hvdbind.torch.elastic.sampler import ElasticSampler
+from hvdbind.torch.functions import broadcast_optimizer_state, broadcast_tensors
+from hvdbind.torch.mpi_ops import allgather_object, allreduce, broadcast_object, grouped_allreduce
+from hvdbind.torch.optimizer import steps_of
+from hvdbind.torch.optimizer_state import WholeState
+from hvdbind.torch.owners import EXTRA_STATE
+from hvdbind.torch.snapshots import LiveTensors
+from hvdbind.torch.wrappers import nested_optimizers
+
+
+def _nothing_live() -> LiveTensors:
+    return LiveTensors({})
+
+
+class StateHandler:
+    """Saves, restores and syncs one object, in place."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def save(self) -> None:
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        raise NotImplementedError
+
+    def sync(self) -> None:
+        raise NotImplementedError
+
+    def set_value(self, value: Any) -> None:
+        self.value = value
+        self.save()
+
+
+class StateDictHandler(StateHandler):
+    """For anything with `state_dict` and `load_state_dict`, such as a scheduler or a GradScaler."""
+
+    # A `state_dict` may refer to the other objects of the state, which must not be copied.
+    links: Callable[[], LiveTensors] = staticmethod(_nothing_live)
+
+    def __init__(self, value: Any) -> None:
+        self.set_value(value)
+
+    def save(self) -> None:
+        self._saved: Any = self.links().save(self._read())
+
+    def restore(self) -> None:
+        self._write(self.links().load(self._saved))
+
+    def sync(self) -> None:
+        self._write(self.links().share(self._read()))
+
+    def _read(self) -> Any:
+        return self.value.state_dict()
+
+    def _write(self, state: Any) -> None:
+        self.value.load_state_dict(state)
+
+
+class GeneratorHandler(StateDictHandler):
+    def _read(self) -> Any:
+        return self.value.get_state()
+
+    def _write(self, state: Any) -> None:
+        self.value.set_state(state)
+
+
+class ParameterHandler(StateHandler):
+    """For a parameter that is in none of the state's models."""
+
+    def __init__(self, parameter: torch.nn.Parameter) -> None:
+        self.set_value(parameter)
+
+    def save(self) -> None:
+        self._saved = self.value.detach().clone()
+
+    def restore(self) -> None:
+        self.value.detach().copy_(self._saved)
+        self.value.grad = None
+
+    def sync(self) -> None:
+        broadcast_tensors([(None, self.value)], 0, global_process_set)
+
+
+class SamplerStateHandler(StateDictHandler):
+    def __init__(self, sampler: ElasticSampler) -> None:
+        super().__init__(sampler)
+
+    def sync(self) -> None:
+        if isinstance(self.value, ElasticSampler):  # the ranks must deal from one order
+            self.value.seed = broadcast_object(self.value.seed)
+        super().sync()
+
+
+class LoaderHandler(StateHandler):
+    """A DataLoader has no state but that of its parts, which have handlers of their own."""
+
+    def save(self) -> None: ...
+
+    def restore(self) -> None: ...
+
+    def sync(self) -> None: ...
+
+
+class ModelStateHandler(StateDictHandler):
+    _unlisted: module_state.Unlisted | None = None  # none in a state that version 0.1 pickled
+    _lazy: Sequence[str] = ()
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__(model)
+
+    def set_value(self, value: Any) -> None:
+        self._unlisted = None
+        super().set_value(value)
+
+    def save(self) -> None:
+        before, self._unlisted = self._unlisted, module_state.read(self.value)
+        if before is None:
+            self._moving: set[tuple[str, str]] = set()  # the scalars that training has changed
+            self._caching: set[str] = set()  # the modules whose scalars are left alone
+        else:
+            self._note_caches()
+            self._moving |= {
+                (module, name)
+                for module, scalars in self._unlisted.scalars.items()
+                for name, value in scalars.items()
+                if before.scalars.get(module, {}).get(name) != value
+            }
+        self._caches = module_state.caches(self.value)
+        state = self.value.state_dict()
+        self._lazy = [name for name, value in state.items() if is_lazy(value)]
+        state.update(dict.fromkeys(self._lazy))  # which have no values to copy
+        self._saved = deepcopy(state)
+
+    def restore(self) -> None:
+        extras = {name: value for name, value in self._saved.items() if name.endswith(EXTRA_STATE)}
+        module_state.fit_shapes(self.value, _shapes(self._saved))
+        self.value.load_state_dict(self._with_lazy_values())
+        self._saved.update(deepcopy(extras))  # the module may have kept those
+        for parameter in self.value.parameters():
+            parameter.grad = None  # those of the step that failed
+        if self._unlisted:
+            self._note_caches()
+            scalars = {m: s for m, s in self._unlisted.scalars.items() if m not in self._caching}
+            module_state.write(self.value, self._unlisted._replace(scalars=scalars))
+
+    def sync(self) -> None:
+        module_state.fit_shapes(self.value, broadcast_object(_shapes(self.value.state_dict())))
+        state = self.value.state_dict()
+        tensors = {n: v for n, v in state.items() if _is_tensor(n, v)}
+        broadcast_tensors(list(tensors.items()), 0, global_process_set)
+        others = {name: value for name, value in state.items() if name not in tensors}
+        live = LiveTensors(dict(self.value.named_parameters()))
+        others, unlisted = live.share((others, self._unlisted_to_share()))
+        if rank():
+            state.update(others)
+            self.value.load_state_dict(state)  # a hook may have given copies of the tensors
+            module_state.write(self.value, unlisted)
+        self._unlisted = module_state.read(self.value)  # so that no change until now counts
+
+    def _unlisted_to_share(self) -> module_state.Unlisted:
+        """Only the scalars that training changes. The others may belong to the rank."""
+        if self._unlisted is None:
+            self.save()
+        self._note_caches()
+        for moving, caching in allgather_object((self._moving, self._caching)):
+            self._moving, self._caching = self._moving | moving, self._caching | caching
+        unlisted = module_state.read(self.value)
+        scalars = {
+            module: {name: value for name, value in own.items() if (module, name) in self._moving}
+            for module, own in unlisted.scalars.items()
+            if module not in self._caching
+        }
+        return unlisted._replace(scalars=scalars)
+
+    def _note_caches(self) -> None:
+        now = module_state.caches(self.value)
+        self._caching |= {name for name, found in now.items() if self._caches.get(name) != found}
+
+    def _with_lazy_values(self) -> Any:
+        """A module that has first run since the commit cannot be lazy again, so it starts anew."""
+        for path in dict.fromkeys(name.rpartition(".")[0] for name in self._lazy):
+            if hasattr(module := self.value.get_submodule(path), "reset_parameters"):
+                module.reset_parameters()
+        now, saved = self.value.state_dict(), copy(self._saved)
+        saved.update({name: now[name] for name in self._lazy})
+        return saved
+
+
+def _is_tensor(name: str, value: object) -> bool:
+    is_dense = isinstance(value, Tensor) and not (value.is_sparse or value.is_quantized)
+    return is_dense and not name.endswith(EXTRA_STATE)
+
+
+def _shapes(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: shape_of(value) for name, value in state.items() if _is_tensor(name, value)}
+
+
+class OptimizerStateHandler(StateDictHandler):
+    """It also keeps the gradients of a commit that comes between the passes of one step."""
+
+    _whole: WholeState | None = None  # none in a state that version 0.1 pickled
+    _half_step: dict[int, Tensor] | None = None  # by the index of the parameter
+    _first_passes: int | None = None
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        if any(hasattr(each, "consolidate_state_dict") for each in nested_optimizers(optimizer)):
+            raise TypeError(
+                f"{type(optimizer).__name__} shards its state, so a worker that dies would take a "
+                "part of it along. Elastic training needs an optimizer that is not sharded."
+            )
+        super().__init__(optimizer)
+
+    def average_half_step(self) -> None:
+        """Collective. The mean stands for every rank's sum, whichever ranks go on."""
+        steps, self._half_step = steps_of(self.value), None
+        if not steps.arguments or steps.arguments.passes == 1:
+            return
+        process_set = steps.arguments.process_set
+        if not process_set.included():
+            return
+        parameters = parameters_of(self.value.param_groups)
+        own = [steps.pending and placeholders.real_gradient(p) is not None for p in parameters]
+        flags = torch.tensor(own, dtype=torch.int32, device="cpu")
+        counts = allreduce(flags, name="half step", op=Sum, process_set=process_set)
+        if used := counts.nonzero().flatten().tolist():
+            sums = [grads.dense_gradient(parameters[index]).detach() for index in used]
+            means = grouped_allreduce(sums, name="half sums", op=Average, process_set=process_set)
+            self._half_step = dict(zip(used, means))
+
+    def save(self) -> None:
+        self._whole, self._saved_passes = WholeState(self.value), self._passes()
+        self._first_passes = self._first_passes or self._saved_passes
+        self._saved = self._whole.live().save(self._whole.read())
+        self._saved_half_step, self._half_step = self._half_step, None
+
+    def restore(self) -> None:
+        self._drop_gradients()
+        if self._whole is None:
+            super().restore()
+        else:
+            self._whole.roll_back(self._whole.live().load(self._saved))
+            self._resume(self._saved_passes, self._saved_half_step)
+
+    def sync(self) -> None:
+        broadcast_optimizer_state(self.value, root_rank=0)
+        # A number of passes that the program has not changed may be the rank's own.
+        passes = self._passes() if self._passes() != self._first_passes else None
+        passes, half_step = WholeState(self.value).live().share((passes, self._half_step))
+        if self._half_step:
+            self._drop_gradients()
+        self._resume(passes, half_step)
+
+    def _drop_gradients(self) -> None:
+        for parameter in parameters_of(self.value.param_groups):
+            parameter.grad = None
+        steps_of(self.value).start_over()
+
+    def _passes(self) -> int | None:
+        arguments = steps_of(self.value).arguments
+        return arguments.passes if arguments else None
+
+    def _resume(self, passes: int | None, half_step: dict[int, Tensor] | None) -> None:
+        for optimizer in nested_optimizers(self.value) if passes else ():
+            if "_hvdbind" in vars(optimizer):
+                optimizer.set_backward_passes_per_step(passes)
+        self._half_step, parameters = half_step, parameters_of(self.value.param_groups)
+        for index, mean in (half_step or {}).items():
+            parameters[index].grad = torch.empty_like(parameters[index]).copy_(mean)
+        if half_step:
+            steps_of(self.value).assume_a_pass()

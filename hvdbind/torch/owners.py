@@ -1,0 +1,127 @@
+"""The parts of a broadcast that need the module behind a `state_dict`, and not just its tensors."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
+
+from hvdbind.torch.instances import instances
+from hvdbind.training.snapshots import pickle_with
+
+EXTRA_STATE = "_extra_state"  # ends the key of what `get_extra_state` adds to a state_dict
+
+
+def set_extra_states(entries: Mapping[Any, Any], states: Mapping[str, Any]) -> None:
+    """Gives `states` to the modules that `entries` came from, if they differ from their own."""
+    changed = {key: state for key, state in states.items() if not _are_equal(state, entries[key])}
+    modules = [m for m in instances(Module) if "_modules" in vars(m)] if changed else []
+    for key, state in changed.items():
+        found = _owners(key, entries, modules)
+        if len(found) > 1 or (found and type(found[0]).set_extra_state is Module.set_extra_state):
+            reason = "several modules fit it" if found[1:] else "its module has no set_extra_state"
+            raise ValueError(
+                f"{key!r} differs from the root's, and cannot be set in place, as {reason}. Call "
+                "model.load_state_dict(hvd.broadcast_object(model.state_dict(), root_rank))."
+            )
+        for module in found:  # none, if the dict is a copy that the program has yet to load
+            module.set_extra_state(state)
+
+
+def _owners(key: str, entries: Mapping[Any, Any], modules: list[Module]) -> list[Module]:
+    """A module is known by the memory of the tensors around it, and otherwise by its state."""
+    path = key.removesuffix(EXTRA_STATE).split(".")[:-1]
+    tensors = {
+        name: value
+        for name, value in entries.items()
+        if isinstance(name, str) and not name.endswith(EXTRA_STATE) and _identity(value)
+    }
+    if not tensors:
+        stateful = filter(_has_extra_state, modules)
+        alike = [m for m in stateful if _are_equal(m.get_extra_state(), entries[key])]
+        return [m for m in alike if m.get_extra_state() is entries[key]] or alike
+    for depth in range(len(path) + 1):  # from the outermost, as a program may have added a prefix
+        prefix = "".join(f"{step}." for step in path[:depth])
+        below = {n[len(prefix) :]: t for n, t in tensors.items() if n.startswith(prefix)}
+        found = []
+        for ancestor in modules if below else ():
+            module = _child(ancestor, path[depth:])
+            if _has_extra_state(module) and module not in found and _holds(ancestor, below):
+                found.append(module)
+        if found:
+            return found
+    return []
+
+
+def _has_extra_state(module: object) -> bool:
+    return isinstance(module, Module) and type(module).get_extra_state is not Module.get_extra_state
+
+
+def _child(module: Any, path: Sequence[str]) -> Any:
+    for step in path:
+        module = getattr(module, "_modules", {}).get(step)
+    return module
+
+
+def _holds(module: Module, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether those that it has by these names are these tensors. A hook may have renamed some."""
+    own = dict(chain(module.named_parameters(), module.named_buffers()))
+    same = [_identity(own[name]) == _identity(t) for name, t in tensors.items() if name in own]
+    return bool(same) and all(same)
+
+
+def _identity(value: object) -> int:
+    if not isinstance(value, Tensor) or value.is_sparse:
+        return 0
+    return id(value) if is_lazy(value) else value.data_ptr()
+
+
+def _are_equal(*states: Any) -> bool:
+    """By their pickles, in which a tensor would differ even from its own copy."""
+
+    def values(item: Any) -> Any:
+        return (item.dtype, item.to_dense().tolist()) if isinstance(item, Tensor) else None
+
+    return len({pickle_with(state, values) for state in states}) == 1
+
+
+def peek_at_a_seed() -> int:
+    """It follows from torch's random state, which stays as it is."""
+    return zlib.crc32(bytes(torch.get_rng_state().tolist()))
+
+
+def seed_lazy_modules(tensors: Sequence[Tensor], seed: int) -> None:
+    """Makes the modules of these lazy tensors initialise themselves from `seed`.
+
+    That takes no collective, so it is right even if the ranks first run them at different times.
+    """
+    owners: dict[int, Any] = {}
+    for module in instances(LazyModuleMixin):
+        held = chain(*(vars(module).get(kind, {}).values() for kind in ("_parameters", "_buffers")))
+        owners.update(dict.fromkeys(map(id, held), module))
+    if not all(id(tensor) in owners for tensor in tensors):
+        raise ValueError(
+            "Lazy parameters have no values to broadcast yet, and these are in no lazy module. "
+            "Run a forward pass on every rank before the broadcast."
+        )
+    for number, module in enumerate(dict.fromkeys(owners[id(tensor)] for tensor in tensors)):
+        module.initialize_parameters = partial(_initialize, module, seed + number)
+
+
+def _initialize(module: Any, seed: int, *args: Any, **kwargs: Any) -> None:
+    del module.initialize_parameters
+    tensors = chain(module.parameters(), module.buffers())
+    cards = {tensor.device.index for tensor in tensors if tensor.device.type == "cuda"}
+    with torch.random.fork_rng(cards):
+        torch.default_generator.manual_seed(seed)
+        for card in cards:
+            torch.cuda.default_generators[card].manual_seed(seed)
+        module.initialize_parameters(*args, **kwargs)

@@ -1,0 +1,146 @@
+"""Copies of values that hold tensors, kept for a rollback or sent to the other ranks.
+
+A tensor is recorded as a view of a block of bytes. So it keeps its dtype and layout, whatever they
+are, and tensors that share memory, with each other or with a live one, still do afterwards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any, Callable, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hvdbind.common import objects
+from hvdbind.common.basics import rank
+from hvdbind.common.collectives import Call, run
+from hvdbind.common.process_sets import ProcessSet, global_process_set
+from hvdbind.contract.ops import BROADCAST
+from hvdbind.torch.adapter import TORCH
+from hvdbind.training.snapshots import LiveObjects, pickle_with, unpickle_with
+
+
+class Snapshot(NamedTuple):
+    outline: bytes
+    blocks: list[Tensor]
+
+    def copy(self) -> Snapshot:
+        return Snapshot(self.outline, [block.clone() for block in self.blocks])
+
+
+class _View(NamedTuple):
+    source: int | str  # the number of a block, or the name of a live tensor
+    dtype: torch.dtype
+    layout: tuple[int, tuple[int, ...], tuple[int, ...]]  # the offset, the shape and the strides
+    requires_grad: bool
+
+
+class _GeneratorState(NamedTuple):
+    device: str
+    state: Tensor
+
+
+class LiveTensors(LiveObjects):
+    """For values whose tensors must stay on their devices, and may be views of live ones."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        super().__init__(objects)
+        self._owners = {_memory(value): name for name, value in objects.items()}
+        self._owners.pop(0, None)
+
+    def shares_memory(self, tensor: Tensor) -> bool:
+        return _memory(tensor) in self._owners
+
+    def save(self, value: Any) -> Snapshot:
+        return self._take(value).copy()
+
+    def load(self, saved: Any) -> Any:
+        """Version 0.1 saved a pickle or the value itself, and a pickled state may hold those."""
+        if isinstance(saved, Snapshot):
+            return self._open(saved.copy())
+        return super().load(saved) if isinstance(saved, bytes) else deepcopy(saved)
+
+    def broadcast(self, value: Any, bcast_object: Callable[[Any], Any]) -> Snapshot:
+        return self._send(value, 0, "state", global_process_set).copy()
+
+    def share(
+        self,
+        value: Any,
+        root_rank: int = 0,
+        name: str = "state",
+        process_set: ProcessSet = global_process_set,
+    ) -> Any:
+        """Returns the root's `value`, which on the root is the object itself."""
+        snapshot = self._send(value, root_rank, name, process_set)
+        return value if rank() == root_rank else self._open(snapshot)
+
+    def _take(self, value: Any) -> Snapshot:
+        """Its blocks are the tensors' own memory."""
+        blocks: list[Tensor] = []
+        numbers: dict[int, int] = {}
+
+        def reference(item: Any) -> Any:
+            if isinstance(item, torch.Generator) and item not in self:  # torch 2.1 cannot pickle it
+                return _GeneratorState(item.device.type, item.get_state())
+            if item in self or type(item) is not Tensor or not _memory(item):
+                return self._name_of(item)
+            tensor = item.resolve_conj().resolve_neg()
+            memory = _memory(tensor)
+            if memory not in self._owners and memory not in numbers:
+                numbers[memory] = len(blocks)
+                blocks.append(_empty(torch.uint8, tensor).set_(tensor.untyped_storage()))
+            source = self._owners.get(memory) or numbers[memory]
+            layout = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
+            return _View(source, tensor.dtype, layout, tensor.requires_grad)
+
+        return Snapshot(pickle_with(value, reference), blocks)
+
+    def _open(self, snapshot: Snapshot) -> Any:
+        def resolve(reference: Any) -> Any:
+            if isinstance(reference, str):
+                return self._find(reference)
+            if isinstance(reference, _GeneratorState):
+                return torch.Generator(reference.device).set_state(reference.state)
+            source, dtype, layout, requires_grad = reference
+            block = self._find(source) if isinstance(source, str) else snapshot.blocks[source]
+            tensor = _empty(dtype, block).set_(block.untyped_storage(), *layout)
+            return tensor.requires_grad_(requires_grad)
+
+        return unpickle_with(snapshot.outline, resolve)
+
+    def _send(self, value: Any, root_rank: int, name: str, process_set: ProcessSet) -> Snapshot:
+        is_root = rank() == root_rank
+        own = self._take(value if is_root else None)
+        # Ranks number their cards differently, so a card goes by the name of a tensor on it.
+        cards = {self._objects[owner].device: owner for owner in self._owners.values()}
+        header = own.outline, [(len(b), b.device.type, cards.get(b.device)) for b in own.blocks]
+        outline, places = objects.broadcast_object(TORCH, header, root_rank, name, process_set)
+        blocks = [block.cpu() for block in own.blocks] or [
+            torch.empty(length, dtype=torch.uint8, device="cpu") for length, _, _ in places
+        ]
+        if blocks:
+            call = Call(BROADCAST, f"{name}.tensors", process_set, root_rank=root_rank)
+            run(TORCH, call, blocks, in_place=True)
+        if is_root:
+            return own
+        devices = [self._device(kind, neighbour) for _, kind, neighbour in places]
+        return Snapshot(outline, [block.to(device) for block, device in zip(blocks, devices)])
+
+    def _device(self, kind: str, neighbour: str | None) -> Any:
+        return (
+            kind if kind == "cpu" else getattr(self._objects.get(neighbour or ""), "device", kind)
+        )
+
+
+def _memory(value: object) -> int:
+    """The address of an ordinary dense tensor's storage, and 0 for anything else."""
+    if not isinstance(value, Tensor) or type(value) not in (Tensor, torch.nn.Parameter):
+        return 0
+    is_ordinary = value.layout is torch.strided and not (value.is_quantized or value.is_nested)
+    return value.untyped_storage().data_ptr() if is_ordinary else 0
+
+
+def _empty(dtype: torch.dtype, beside: Tensor) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=beside.device)

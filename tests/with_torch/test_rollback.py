@@ -1,0 +1,285 @@
+"""A TorchState must carry all that its objects hold, back to a commit and to the other ranks."""
+
+import copy
+import pickle
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from harness.torch_training import (
+    assert_same_weights,
+    loss_on,
+    make_model,
+    momentum_sgd,
+    train,
+    twins,
+)
+
+
+class Average:
+    """It refers to the model in each way that programs do."""
+
+    def __init__(self, model):
+        self.model, self.bias, self.view = model, model[0].bias, model[0].weight.data[1]
+        self.shadow, self.sums = copy.deepcopy(model), [torch.zeros(4).double()]
+
+    def update(self):
+        self.sums[0] += self.view
+        self.shadow[0].bias.data.lerp_(self.bias.data, 0.5)
+
+
+def test_a_plain_object_follows_the_live_model(hvd):
+    (model, optimizer, ranks), reference = twins(hvd)
+    average, expected = Average(model), Average(reference[0])
+    average.sums[0] += hvd.rank()
+    average.shadow[0].bias.data += hvd.rank()
+    state = hvd.elastic.TorchState(model, optimizer, average=average, later=None)
+    state.later = Average(model)
+    state.sync()
+    for step in range(2):
+        for fails in (True, False):
+            train(model, optimizer, ranks, [step])
+            average.update()
+            state.restore() if fails else state.commit()
+        train(*reference, [step])
+        expected.update()
+    assert state.average is average and average.model is model and state.later.model is model
+    torch.testing.assert_close(average.sums, expected.sums)
+    assert_same_weights([average.shadow], [expected.shadow])
+
+
+def test_a_state_dict_that_holds_the_optimizer_keeps_it(hvd):
+    class Schedule:
+        def state_dict(self):
+            return vars(self)
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    (model, optimizer, _), _ = twins(hvd)
+    schedule = Schedule()
+    schedule.optimizer, schedule.step = optimizer, hvd.rank()
+    state = hvd.elastic.TorchState(model, optimizer, schedule=schedule)
+    state.restore()
+    state.sync()
+    assert schedule.optimizer is optimizer and schedule.step == 0
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_loader_keeps_its_own_share_of_the_samples(hvd, listed):
+    sampler = hvd.elastic.ElasticSampler(range(12), seed=hvd.rank())
+    loader = DataLoader(range(12), sampler=sampler)
+    state = hvd.elastic.TorchState(loader=loader, **({"sampler": sampler} if listed else {}))
+    state.sync()
+    sampler.record_batch(0, 1)
+    state.commit()
+    sampler.record_batch(1, 1)
+    state.restore()
+    random.Random(0).shuffle(order := list(range(12)))
+    assert state.loader is loader
+    assert [int(sample) for sample in loader] == order[hvd.size() + hvd.rank() :: hvd.size()]
+
+
+def test_a_sampler_from_another_rank_deals_this_ranks_share(hvd):
+    sampler = hvd.broadcast_object(hvd.elastic.ElasticSampler(range(12), shuffle=False))
+    assert list(sampler) == list(range(hvd.rank(), 12, hvd.size()))
+
+
+def test_keywords_of_every_type(hvd):
+    def make(rank):
+        torch.manual_seed(rank)
+        weight, outside = (nn.Parameter(torch.rand(1)) for _ in range(2))
+        return {
+            "nets": {"pair": (make_model(rank), make_model(rank + 9))},
+            "optimizer": torch.optim.SGD([outside], lr=1),
+            "weight": weight,
+            "noise": torch.Generator().manual_seed(rank),
+            "dice": random.Random(rank),
+            "values": [torch.tensor([rank == 0]), torch.tensor(2**60 + rank), f"rank {rank}"],
+        }
+
+    def read(objects):
+        outside = objects["optimizer"].param_groups[0]["params"][0]
+        tensors = [outside, objects["weight"], objects["nets"]["pair"][1][0].bias]
+        drawn = [torch.rand(1, generator=objects["noise"]).item(), state.dice.random()]
+        for tensor in tensors:
+            drawn.append(tensor.tolist())
+            tensor.data += 1
+        return drawn + [str(state.values.pop()) for _ in range(3)]
+
+    roots, own = make(0), make(hvd.rank())
+    state = hvd.elastic.TorchState(dice=roots["dice"], values=roots["values"])
+    expected = read(roots)
+    state = hvd.elastic.TorchState(**own)
+    state.sync()
+    for _ in range(3):
+        assert read(own) == expected
+        state.restore()
+
+
+@pytest.mark.min_ranks(2)
+def test_a_model_that_only_some_ranks_hold_is_an_error_on_all(hvd):
+    state = hvd.elastic.TorchState(teachers=[None if hvd.rank() else make_model()])
+    with pytest.raises(ValueError, match=r"Only some ranks have teachers\[0\]"):
+        state.sync()
+
+
+class Stateful(nn.Module):
+    def __init__(self, rank):
+        super().__init__()
+        self.first, self.second, self.dropout = nn.Linear(1, 1), nn.Linear(1, 1), nn.Dropout(0.5)
+        self.second.weight = self.first.weight
+        self.register_buffer("seen", torch.tensor(rank), persistent=False)
+        self.register_buffer("queue", torch.zeros(0))
+        self.home = rank
+
+    def advance(self):
+        self.seen += 1
+        self.queue = torch.cat([self.queue, torch.ones(1)])
+        self.dropout.p /= 2
+        self.dropout.train(not self.dropout.training)
+        self.first.bias.requires_grad_(not self.first.bias.requires_grad)
+
+    def summary(self):
+        assert self.second.weight is self.first.weight
+        flags = self.dropout.training, self.first.bias.requires_grad
+        return int(self.seen), len(self.queue), self.dropout.p, *flags
+
+
+def test_what_a_model_keeps_outside_its_state_dict(hvd):
+    model = Stateful(hvd.rank())
+    state = hvd.elastic.TorchState(model)
+    if hvd.rank() == 0:  # the others are as new workers
+        model.advance()
+        state.save()
+    state.sync()
+    for _ in range(2):
+        assert (model.summary(), model.home) == ((1, 1, 0.25, False, False), hvd.rank())
+        model.advance()
+        model.first.weight.sum().backward()
+        state.restore()
+        assert model.first.weight.grad is None
+
+
+def test_a_cache_and_the_length_that_describes_it_stay_together(hvd):
+    def grow(length):
+        model.register_buffer("table", torch.arange(length), persistent=False)
+        model.length = length
+
+    model = nn.Module()
+    grow(1)
+    state = hvd.elastic.TorchState(model)
+    grow(9 - hvd.rank())
+    state.commit()
+    for act in (state.sync, state.restore):
+        act()
+        assert model.table.tolist() == list(range(model.length))
+        grow(2)
+
+
+def test_a_commit_during_evaluation_does_not_end_training_mode(hvd):
+    state = hvd.elastic.TorchState(model := make_model())
+    model.eval()
+    state.commit()
+    model.train()
+    state.restore()
+    assert model.training
+
+
+def test_a_lazy_model_that_fails_in_its_first_step_and_meets_a_new_worker(hvd):
+    torch.manual_seed(hvd.rank())
+    model = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())
+    state = hvd.elastic.TorchState(model, momentum_sgd(model.parameters()))
+    if hvd.rank() == 0:
+        model(torch.rand(4, 3))
+        state.restore()
+    state.sync()
+    model.eval()(torch.ones(1, 3))
+    assert not model[1].running_mean.any()
+    assert_same_weights([model], [hvd.broadcast_object(model)], 0)
+
+
+def test_a_group_that_was_added_since_the_commit_is_gone(hvd):
+    pair = twins(hvd, lambda parameters: momentum_sgd(list(parameters)[:-1]))
+
+    def play(model, optimizer, ranks):
+        train(model, optimizer, ranks, [0])
+        optimizer.add_param_group({"params": model[2].bias})
+        train(model, optimizer, ranks, [1, 2])
+
+    state = hvd.elastic.TorchState(*pair[0][:2])
+    play(*pair[0])
+    state.restore()
+    for twin in pair:
+        play(*twin)
+    assert_same_weights(*pair)
+
+
+@pytest.mark.min_ranks(2)
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_a_commit_between_the_passes_of_a_step_loses_none(hvd, interrupted):
+    ours, reference = twins(hvd, backward_passes_per_step=2)
+    model, optimizer, ranks = ours
+    state = hvd.elastic.TorchState(model, optimizer)
+    loss_on(model, ranks, 0).backward()
+    if interrupted:
+        state.on_hosts_updated(0, 0)
+        with pytest.raises(hvd.HostsUpdatedInterrupt):
+            state.commit()
+    else:
+        state.commit()
+        loss_on(model, ranks, 9).backward()
+        optimizer.step()
+        optimizer.set_backward_passes_per_step(1)
+        state.restore()
+    if hvd.rank() == 1:  # as a new worker, it has none of its own
+        model.zero_grad()
+    state.sync()
+    loss_on(model, ranks, 1).backward()
+    optimizer.step()
+    for step in range(2):
+        loss_on(reference[0], reference[2], step).backward()
+    reference[1].step()
+    assert_same_weights(ours, reference)
+
+
+@pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="no GradScaler for CPUs")
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize("moment", ["unscaled", "in a fused step", "stepped"])
+def test_a_failure_before_a_scalers_update(hvd, moment, listed):
+    def make_optimizer(parameters):
+        return torch.optim.SGD(parameters, lr=0.1, fused=moment == "in a fused step")
+
+    def fail(*_):
+        raise hvd.HorovodInternalError("lost")
+
+    ours, reference = twins(hvd, make_optimizer, lambda: make_model().float())
+    model, optimizer, ranks = ours
+    scaler = torch.amp.GradScaler("cpu", init_scale=64)
+    state = hvd.elastic.TorchState(model, optimizer, scaler=scaler if listed else None)
+    scaler.scale(loss_on(model, ranks, 9)).backward()
+    if moment == "stepped":
+        scaler.step(optimizer)
+    else:
+        with optimizer.register_step_pre_hook(fail), pytest.raises(hvd.HorovodInternalError):
+            scaler.step(optimizer)
+    state.restore()
+    scaler.scale(loss_on(model, ranks, 0)).backward()
+    scaler.step(optimizer)
+    train(*reference, [0])
+    assert_same_weights(ours, reference, 1e-6)
+
+
+def test_a_pickled_state_rolls_back_its_own_objects(hvd):
+    ours, reference = twins(hvd)
+    schedule = torch.optim.lr_scheduler.StepLR(ours[1], 1)
+    state = pickle.loads(pickle.dumps(hvd.elastic.TorchState(*ours[:2], schedule=schedule)))
+    for _ in range(2):
+        state.restore()
+        train(state.model, state.optimizer, ours[2])
+        state.schedule.step()
+    train(*reference)
+    assert_same_weights([state.model], reference)
