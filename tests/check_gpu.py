@@ -12,7 +12,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from harness.programs import ROOT, TESTS, kill_tree
+from harness.programs import HVDRUN, ROOT, TESTS, VARIANTS, kill_tree
 
 REHEARSING = os.environ.get("REHEARSAL") == "1"
 PACE = 4 if REHEARSING else 1  # the stand-in is slow, and shares its cores with other tests
@@ -50,14 +50,17 @@ def on_cuda(*subjects):
     return [f"tests/with_cuda/test_{subject}.py" for subject in subjects]
 
 
+OVER_NCCL = [f"{name}={value}" for name, value in VARIANTS["cuda-nccl"].items()]
+COUNTING = [*HVDRUN[1:], "-np", "2", *OVER_NCCL, sys.executable, "benchmarks/cuda_costs.py"]
 CHECKS = [
     Check("The build", ["setup.py", "--quiet", "build_ext", "--inplace"]),
     tests("Conformance, staged", "staged", "tests/conformance"),
     tests("Conformance over NCCL", "nccl", "tests/conformance"),
     tests("Routes and streams over NCCL", "nccl", *on_cuda("routes", "streams")),
-    tests("Training and its costs over NCCL", "nccl", *on_cuda("training", "costs")),
+    tests("Training over NCCL", "nccl", *on_cuda("training")),
     tests("Streams and training, staged", "staged", *on_cuda("routes", "streams", "training")),
     tests("Deaths, stalls and exits", "nccl", *on_cuda("faults")),
+    Check("What a step adds", COUNTING, needs_nccl=True, has_figures=True),
     timings("ResNet-50's gradients beside DDP", "resnet50"),
     timings("A transformer's step beside DDP", "transformer"),
     timings("CPU ranks beside their peers", "cpu", needs_nccl=False),

@@ -5,7 +5,6 @@ import time
 
 import pytest
 
-from harness.cards import REHEARSING
 from harness.programs import VARIANTS, launcher
 
 pytestmark = pytest.mark.native
@@ -68,13 +67,14 @@ def test_a_rank_that_dies_inside_nccl_ends_its_peer(run):
 def test_a_stall_inside_nccl_is_reported_and_then_limited(run):
     ran = run(
         """
+        from harness.clock import hurrying
         add_up().sum().item()
         keep_busy(rank * 100)
-        print("saved", hvd.allreduce(own, name="late")[0].item())
+        with hurrying():
+            print("saved", hvd.allreduce(own, name="late")[0].item())
         """,
         status=None,
-        HOROVOD_STALL_CHECK_TIME_SECONDS="1",
-        HOROVOD_STALL_SHUTDOWN_TIME_SECONDS="4" if REHEARSING else "20",  # set-up must fit in it
+        HOROVOD_STALL_SHUTDOWN_TIME_SECONDS="200",
     )
     assert "late" in ran.stderr and "NCCL, among ranks" in ran.stderr
     assert "the GPU of rank 1, which is busy with earlier work" in ran.stderr

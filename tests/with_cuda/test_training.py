@@ -1,5 +1,6 @@
 """DistributedOptimizer and SyncBatchNorm on a card, against one process."""
 
+import gc
 from contextlib import nullcontext
 from functools import partial
 
@@ -193,3 +194,47 @@ def test_the_checksum_sees_any_power_of_two_and_a_swap(hvd, fw, dtype):
     assert torch.equal(checksum_on_card([values.clone().t(), values[0]]), before)
     for edited in (values * 0.5, values / 2**16, -values, values.flip(1)):
         assert not torch.equal(checksum_on_card([edited.t(), values[0]]), before)
+
+
+def steady_step(hvd, fw, lengths, distributed=True):
+    """A function that makes one, for parameters of these lengths."""
+    model = nn.ParameterList(torch.ones(length, device=fw.device) for length in lengths)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    if distributed:
+        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+
+    def step():
+        optimizer.zero_grad()
+        sum(parameter.square().sum() for parameter in model).backward()
+        optimizer.step()
+
+    for _ in range(7):  # the last of them checks the replicas, which the next four do not
+        step()
+    return step
+
+
+@pytest.mark.frameworks("cuda-nccl")
+@pytest.mark.usefixtures("overlap")
+def test_the_host_runs_ahead_of_the_card(hvd, fw):
+    step = steady_step(hvd, fw, [8] * 4)
+    keep_busy(1.5)
+    step()
+    step()
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
+
+
+@pytest.mark.frameworks("cuda-nccl")
+@pytest.mark.usefixtures("overlap")
+def test_a_step_takes_at_most_one_more_copy_of_the_gradients_and_a_bucket(hvd, fw):
+    def peak_mib(distributed):
+        gc.collect()
+        torch.cuda.synchronize()
+        before = torch.cuda.memory_allocated()
+        step = steady_step(hvd, fw, [1 << 19] * 30, distributed)
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        return (torch.cuda.max_memory_allocated() - before) / (1 << 20)
+
+    alone = peak_mib(distributed=False)
+    assert alone >= 2 * 60 and peak_mib(distributed=True) - alone <= 60 + 28

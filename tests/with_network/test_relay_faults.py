@@ -114,8 +114,7 @@ def test_the_shutdown_limit_applies_to_a_stopped_relay(programs):
     source = """
 import psutil
 from mpi4py import MPI
-MPI.COMM_WORLD.barrier()
-os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] = "1.5"
+from harness.clock import hurrying
 hvd.init()
 relays = [child for child in psutil.Process().children() if "tree" in child.cmdline()[-1]]
 MPI.COMM_WORLD.barrier()
@@ -123,11 +122,12 @@ for relay in relays:
     relay.suspend()
 try:
     MPI.COMM_WORLD.barrier()
-    with pytest.raises(hvd.HorovodInternalError, match="TIME_SECONDS: waiting for the relay on"):
+    named = "TIME_SECONDS: waiting for the relay on"
+    with hurrying(), pytest.raises(hvd.HorovodInternalError, match=named):
         hvd.barrier()
     MPI.COMM_WORLD.barrier()
 finally:
     for relay in relays:
         relay.kill()
 """
-    run(programs, 2, source)
+    run(programs, 2, source, HOROVOD_STALL_SHUTDOWN_TIME_SECONDS="150")

@@ -7,6 +7,7 @@ import time
 import psutil
 import pytest
 
+from harness.forks import preloaded
 from harness.programs import START, Programs, eventually, is_alive, launcher
 
 without_mpi = pytest.mark.engines("shm", "gloo")
@@ -66,6 +67,7 @@ def test_a_rank_that_goes_ends_an_mpi_job(job, how, message):
 # One job goes through all the faults that it can survive. Stopped ranks go on once a report is out.
 SURVIVOR = """
 import logging, psutil, signal, threading
+from harness.clock import hurrying
 pair = hvd.ProcessSet([0, 1])
 hvd.init(process_sets=[pair])
 rank, pids = hvd.rank(), hvd.allgather_object(os.getpid())
@@ -97,7 +99,8 @@ for name, early, stopped, linger in [
     elif not handle:
         while any(psutil.Process(pids[r]).status() != "stopped" for r in stopped):
             time.sleep(0.01)
-    assert (there if rank else here)(handle or submit())[-1] == 6
+    with hurrying():
+        assert (there if rank else here)(handle or submit())[-1] == 6
     for timer in timers:
         timer.join()
 print("stalls survived")
@@ -109,12 +112,13 @@ print(caught.value)
 
 ours, theirs = "ab" if rank else "ba"
 def call(name): return hvd.allreduce(np.array(rank + 1), name=name, op=hvd.Sum, process_set=pair)
-with pytest.raises(hvd.HorovodInternalError) as caught:
+with hurrying(), pytest.raises(hvd.HorovodInternalError) as caught:
     call(ours)
 print(caught.value)
 if rank:
     threading.Timer(0.8, call, [theirs]).start()
-assert call(ours) == 3 and (rank or call(theirs) == 3)
+with hurrying():
+    assert call(ours) == 3 and (rank or call(theirs) == 3)
 print("no false deadlock")
 
 for number in range(20):
@@ -125,8 +129,9 @@ for number in range(20):
 @pytest.fixture(scope="module")
 def survivor(request, tmp_path_factory):
     engine = request.config.getoption("--engine")
-    with Programs(tmp_path_factory.mktemp("survivor"), engine) as programs:
-        return programs.job(3, START + SURVIVOR, HOROVOD_STALL_CHECK_TIME_SECONDS="0.5")
+    folder = tmp_path_factory.mktemp("survivor")
+    with Programs(folder, engine, preloaded("numpy", engine)) as programs:
+        return programs.job(3, START + SURVIVOR)
 
 
 def reports_of(name, ran):
@@ -144,13 +149,14 @@ def reports_of(name, ran):
 )
 def test_a_stall_is_reported_once_whoever_is_stopped_and_the_job_goes_on(survivor, name, missing):
     (report,) = reports_of(name, survivor)
-    assert re.search(f"waiting for rank {missing} in allreduce '{name}'; called by rank", report)
+    expected = f"stalled for 60 s: waiting for rank {missing} in allreduce '{name}'; called by rank"
+    assert re.search(expected, report)
     assert survivor.stdout.count("stalls survived") == 3
 
 
 def test_a_stall_report_gives_each_caller(survivor):
     (report,) = reports_of("late", survivor)
-    assert re.search("rank 0 at .*program.py:18 in here; .* 2 at .*program.py:19 in there", report)
+    assert re.search("rank 0 at .*program.py:19 in here; .* 2 at .*program.py:20 in there", report)
 
 
 def test_a_rank_that_exits_early(survivor):
@@ -164,19 +170,13 @@ def test_a_certain_deadlock_is_an_error_and_an_uncertain_one_is_not(survivor):
 
 
 def test_exit_with_ops_in_flight_is_quiet(survivor):
-    assert not [
-        line
-        for line in survivor.stderr.splitlines()
-        if "waiting for" not in line and "init() has waited" not in line
-    ]
+    assert not [line for line in survivor.stderr.splitlines() if "waiting for" not in line]
 
 
 def test_a_stall_can_end_the_job_and_the_stopped_rank(job, programs):
     source = """
         import psutil, signal
-        hvd.init()
-        hvd.shutdown()  # the ranks are in step now, so the limit is safe for the next init()
-        os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] = "0.8"
+        from harness.clock import hurrying
         hvd.init()
         def submit(): return hvd.allreduce_async(np.ones(1 << 20), name="late")
         handle = hvd.rank() and submit()
@@ -186,9 +186,10 @@ def test_a_stall_can_end_the_job_and_the_stopped_rank(job, programs):
             os.kill(pid, signal.SIGSTOP)
         while psutil.Process(pid).status() != "stopped":
             time.sleep(0.01)
-        hvd.synchronize(submit())
+        with hurrying():
+            hvd.synchronize(submit())
         """
-    ran = job(2, source, status=None)
+    ran = job(2, source, status=None, HOROVOD_STALL_SHUTDOWN_TIME_SECONDS="80")
     assert "SHUTDOWN_TIME_SECONDS: waiting for rank 1 in allreduce 'late'" in ran.stderr
     eventually(lambda: not is_alive(*programs.pids(1)), 5)
 
@@ -211,10 +212,11 @@ while True:
 @pytest.mark.parametrize("call", ["hvd.send(np.ones(1), peer)", "hvd.recv(peer)"])
 def test_two_ranks_that_both_send_or_both_receive_are_named(job, call):
     source = f"""
+        from harness.clock import hurrying
         hvd.init()
         peer = 1 - hvd.rank()
         both = "Deadlock: rank 0 .* waiting for rank 1 in send .* rank 1 .* waiting for rank 0"
-        with pytest.raises(hvd.HorovodInternalError, match=both):
+        with hurrying(), pytest.raises(hvd.HorovodInternalError, match=both):
             {call}
         hvd.barrier()
         if hvd.rank():

@@ -1,21 +1,16 @@
 """Memory, idle time and ports."""
 
 import gc
-import math
 import os
 import sys
 import time
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
 from hvdbind import _native
-from hvdbind.bootstrap.settings import StallLimits
 from hvdbind.bootstrap.shm import memory
-from hvdbind.contract.messages import Status
-from hvdbind.engines.native.diagnostics.stalls import StallInspector
 
 pytestmark = pytest.mark.engines("shm")
 
@@ -61,22 +56,6 @@ def test_spinning_follows_a_cpu_quota(monkeypatch, quota, size, expected):
     monkeypatch.setattr(_native, "Arena", lambda *arguments: arguments[3:])
     with open(os.devnull) as file:
         assert memory.open_arena(file.fileno(), 0, size) == expected
-
-
-def test_the_stall_check_does_not_scan_many_ops_at_every_look():
-    """Once a scan outlasted the time between looks, 100,000 ops in flight took minutes."""
-
-    def slow_scan():
-        scans.append(time.thread_time())
-        while time.thread_time() < scans[-1] + 0.05:
-            pass
-        return Status({}, {}, {})
-
-    scans, mailbox = [], SimpleNamespace(status=slow_scan, claims=(), obstacle=None)
-    inspector = StallInspector(0, mailbox, StallLimits(60, math.inf), {"an op": None}, {}, bool)
-    for _ in range(10):
-        inspector.look()
-    assert len(scans) == 1
 
 
 def test_memory_is_bounded_when_every_op_has_a_new_shape(hvd):

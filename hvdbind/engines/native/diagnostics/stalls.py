@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Callable, NamedTuple
 
+from hvdbind.bootstrap import stall_clock
 from hvdbind.bootstrap.settings import StallLimits
 from hvdbind.contract.errors import HorovodInternalError, name_ranks
 from hvdbind.contract.messages import REFUSAL, Key, Status, Waiting
@@ -142,7 +143,7 @@ class Ages:
 
     def check(self, waits: Iterable[Wait]) -> float:
         """Takes all current waits, and returns the longest. Raises at the shutdown limit."""
-        now = time.monotonic()
+        now = stall_clock.now()
         current = {wait.identity: wait for wait in waits}
         self._since = {key: self._since.get(key, now - w.seconds) for key, w in current.items()}
         self._reported.intersection_update(current)
