@@ -14,11 +14,24 @@ from hvdbind.bootstrap import settings
 from hvdbind.compat import module_paths, runner
 from hvdbind.engines.horovod import library
 
-# Names that a package gains when it is imported through the alias, and where they come from.
+_AVERAGE = {"compat.common_util": "handle_average_backwards_compatibility"}
+_FOR_TENSORFLOW = "check_num_rank_power_of_2 gpu_available handle_average_backwards_compatibility"
+# The names that a module gains when it is imported through the alias, by the module that has them.
 _OLD_NAMES = {
-    "tensorflow": {"_executing_eagerly": "compat.tensorflow_util"},
-    "runner": {"run": "compat.runner"},
+    "common.elastic": {"common.exceptions": "HorovodInternalError HostsUpdatedInterrupt"},
+    "mxnet": {"compat.common_util": "split_list"},
+    "mxnet.mpi_ops": _AVERAGE,
+    "runner": {"compat.runner": "run"},
+    "tensorflow": {
+        "compat.common_util": f"{_FOR_TENSORFLOW} split_list",
+        "compat.tensorflow_util": "_executing_eagerly refs_to_vars vars_to_refs",
+    },
+    "tensorflow.elastic": {"common.exceptions": "HorovodInternalError", "common.elastic": "run_fn"},
+    "tensorflow.mpi_ops": {"compat.common_util": _FOR_TENSORFLOW},
+    "torch.mpi_ops": {**_AVERAGE, "torch.compression": "Compression"},
 }
+# Horovod imports these by itself, so programs use them as attributes with no import of their own.
+_ALWAYS_LOADED = ("common", "runner")
 
 
 def alias_horovod() -> None:
@@ -38,7 +51,14 @@ def _root() -> ModuleType:
     root = importlib.util.module_from_spec(ModuleSpec("horovod", _ALIAS, is_package=True))
     file = str(Path(__file__).parent.parent / "__init__.py")
     vars(root).update(__file__=file, __version__=settings.HOROVOD_VERSION, run=runner.run)
+    vars(root).update(__getattr__=_load_on_use)
     return root
+
+
+def _load_on_use(name: str) -> ModuleType:
+    if name not in _ALWAYS_LOADED:
+        raise AttributeError(f"module 'horovod' has no attribute {name!r}")
+    return importlib.import_module(f"horovod.{name}")
 
 
 class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -67,12 +87,15 @@ def _load(path: str) -> ModuleType:
     if not (name := module_paths.ours(path)):
         raise ImportError(module_paths.explain_lack(path))
     ours = importlib.import_module(name)
-    for old_name, home in _OLD_NAMES.get(path, {}).items():
-        setattr(ours, old_name, getattr(importlib.import_module(f"hvdbind.{home}"), old_name))
-    for moved in module_paths.MOVED:  # which `from horovod.common import util` would not find
-        parent, _, child = moved.rpartition(".")
-        if parent == path:
-            setattr(ours, child, importlib.import_module(str(module_paths.ours(moved))))
+    for home, names in _OLD_NAMES.get(path, {}).items():
+        source = importlib.import_module(str(module_paths.ours(home) or f"hvdbind.{home}"))
+        for old_name in names.split():
+            vars(ours).setdefault(old_name, getattr(source, old_name))
+    # `from horovod.common import util` does not ask the alias, so the parent prepares its children.
+    for inner in (*module_paths.MOVED, *_OLD_NAMES):
+        parent, _, child = inner.rpartition(".")
+        if parent == path and module_paths.ours(inner):
+            setattr(ours, child, _load(inner))
     return ours
 
 

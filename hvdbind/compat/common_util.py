@@ -3,29 +3,41 @@
 from __future__ import annotations
 
 import importlib
+import sysconfig
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Callable
 
 from hvdbind import common
 from hvdbind.bootstrap import settings
-from hvdbind.common import check_extension
+from hvdbind.common import HorovodVersionMismatchError, check_extension
 from hvdbind.common.extension import parse_version
+from hvdbind.common.validation import resolve_op
 from hvdbind.training.buckets import split_list
 
 __all__ = [
+    "EXTENSIONS",
+    "HorovodVersionMismatchError",
     "ccl_built",
     "check_extension",
+    "check_num_rank_power_of_2",
     "ddl_built",
     "env",
     "extension_available",
+    "get_average_backwards_compatibility_fun",
+    "get_ext_suffix",
+    "get_extension_full_path",
     "gloo_built",
     "gpu_available",
+    "is_iterable",
     "is_version_greater_equal_than",
     "mpi_built",
     "nccl_built",
     "num_rank_is_power_2",
     "split_list",
 ]
+
+EXTENSIONS = ["tensorflow", "torch", "mxnet"]
 
 
 def is_version_greater_equal_than(ver: str, target: str) -> bool:
@@ -36,6 +48,38 @@ def is_version_greater_equal_than(ver: str, target: str) -> bool:
 def num_rank_is_power_2(num_rank: int) -> bool:
     """Returns whether `num_rank` is a power of two."""
     return num_rank > 0 and not num_rank & (num_rank - 1)
+
+
+check_num_rank_power_of_2 = num_rank_is_power_2
+
+
+def is_iterable(x: Any) -> bool:
+    """Returns whether a `for` loop can take it."""
+    try:
+        iter(x)
+    except TypeError:
+        return False
+    return True
+
+
+def handle_average_backwards_compatibility(op: int | None, average: bool | None) -> int:
+    """Returns the op that a collective's two keywords ask for."""
+    return resolve_op(op, average)
+
+
+def get_average_backwards_compatibility_fun(reduce_ops: Any) -> Callable[..., int]:
+    """`reduce_ops` has no effect, as the ops are the same in every binding."""
+    return handle_average_backwards_compatibility
+
+
+def get_ext_suffix() -> str:
+    """Returns the end of a compiled extension's file name."""
+    return str(sysconfig.get_config_var("EXT_SUFFIX"))
+
+
+def get_extension_full_path(pkg_path: str, *args: str) -> str:
+    """Returns the file of the compiled extension at `args`, beside the file `pkg_path`."""
+    return f"{Path(pkg_path).parent.joinpath(*args)}{get_ext_suffix()}"
 
 
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:

@@ -20,7 +20,7 @@ MOVED = {
 }
 _LACKING = {
     "": "_keras",
-    "ray.": "adapter driver_service strategy",
+    "ray.": "adapter driver_service",
     "runner.": "driver gloo_run http js_run mpi_run run_task task task_fn",
     "runner.common.": "service",
     "runner.common.util.": "codec config_parser host_hash hosts network safe_shell_exec settings "

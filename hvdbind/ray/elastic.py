@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import random
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from typing import Any, Callable, TypeVar
 import ray
 
 from hvdbind.ray.backend import Actors, Recipe
-from hvdbind.ray.placement import chosen_variables, gpus_for
+from hvdbind.ray.utils import chosen_variables, gpus_for
 from hvdbind.runner import function
 from hvdbind.runner.plan import Elasticity
 from hvdbind.runner.supervisor import supervise
@@ -36,6 +38,43 @@ class RayHostDiscovery:
             fitting = (has.get(kind, 0) // need for kind, need in self._needs.items() if need)
             slots[node["NodeManagerAddress"]] += int(min(fitting, default=has.get("CPU", 0)))
         return dict(+slots)
+
+
+class TestDiscovery(RayHostDiscovery):
+    """For trying out an elastic program: it withdraws a node or restores one, now and then.
+
+    That happens every `change_frequency_s` seconds, and leaves from `min_hosts` to `max_hosts`.
+    """
+
+    __test__ = False  # pytest would collect it
+
+    def __init__(
+        self, min_hosts: int, max_hosts: int, change_frequency_s: float, use_gpu: bool = False,
+        cpus_per_slot: float = 1, gpus_per_slot: float | None = 1, verbose: bool = True,
+    ) -> None:  # fmt: skip
+        super().__init__(use_gpu, cpus_per_slot, gpus_per_slot)
+        self._least, self._most, self._verbose = min_hosts, max_hosts, verbose
+        self._period, self._next_change = change_frequency_s, math.inf
+        self._withdrawn: set[str] = set()
+
+    def find_available_hosts_and_slots(self) -> dict[str, int]:
+        """Returns the number of slots at each node that is not withdrawn."""
+        slots, now = super().find_available_hosts_and_slots(), time.monotonic()
+        if now >= self._next_change:
+            self._next_change = math.inf
+            self._change(set(slots))
+        self._next_change = min(self._next_change, now + self._period)
+        return {host: count for host, count in slots.items() if host not in self._withdrawn}
+
+    def _change(self, hosts: set[str]) -> None:
+        offered = hosts - self._withdrawn
+        choices = [*offered] * (len(offered) > self._least)
+        choices += [*hosts - offered] * (len(offered) < self._most)
+        if choices:
+            host = random.SystemRandom().choice(choices)  # which leaves the program's seed alone
+            self._withdrawn ^= {host}
+            if self._verbose:
+                print(f"{'Withdrawing' if host in offered else 'Restoring'} the node {host}.")
 
 
 @dataclass

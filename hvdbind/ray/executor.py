@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import sys
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, Optional, TypeVar
 
 import ray
+from ray.util.queue import Queue
 
 from hvdbind.bootstrap import settings as job_settings
-from hvdbind.bootstrap.placement import rank_variables
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.ray.elastic import ElasticRayExecutor, ElasticSettings
-from hvdbind.ray.placement import Demand, chosen_variables, gpus_for
+from hvdbind.ray.strategy import BaseStrategy, ColocatedStrategy, PGStrategy
+from hvdbind.ray.utils import chosen_variables, gpus_for
 from hvdbind.runner import rendezvous
 from hvdbind.runner.hosts import MOST_SLOTS
 
 T = TypeVar("T")
+Callbacks = Optional[Sequence[Callable[[Any], object]]]
 
 EXPLAIN_SECONDS = 2.0  # for the cause of a failure to show, once one of its victims has
+LEAVING_SECONDS = 3.0  # for the workers to leave their job before they are killed
+LOG_SECONDS = 0.05  # between looks for values that the workers have logged
 
 
 @dataclass
@@ -65,7 +72,9 @@ class RayExecutor:
     ) -> None:
         self.settings = settings
         self.workers: list[Any] = []  # in order of rank
-        self._own_group: Any = None
+        self.strategy: BaseStrategy | None = None
+        self._logged: Any = None  # a queue, once a call has had callbacks
+        self._unfinished: list[Any] = []  # the other ranks' parts of a call that has failed
         self._elastic: ElasticRayExecutor | None = None
         self._build: Callable[[], Any] = type(None)
         if min_workers or max_workers:
@@ -80,16 +89,19 @@ class RayExecutor:
             return
         if bool(num_workers) == bool(num_hosts):
             raise ValueError("Give exactly one of num_workers and num_hosts.")
-        gpus = gpus_for(use_gpu, gpus_per_worker)
-        layout = (num_hosts, num_workers_per_host, "STRICT_SPREAD") if num_hosts else None
-        bundles, each, strategy = layout or (num_workers or 0, 1, "PACK")
-        if min(bundles, each) < 1:
+        self._needs: dict[str, Any] = {
+            "settings": settings,
+            "use_gpu": use_gpu,
+            "cpus_per_worker": cpus_per_worker,
+            "gpus_per_worker": gpus_for(use_gpu, gpus_per_worker),
+        }
+        each = num_workers_per_host if num_hosts else 1
+        self.num_workers = (num_hosts or num_workers or 0) * each
+        if min(self.num_workers, each) < 1:
             raise ValueError("The numbers of workers and hosts must be at least 1.")
-        if bundles * each > MOST_SLOTS:
-            raise ValueError(f"{bundles * each} workers are past the limit of {MOST_SLOTS:,}.")
-        self.num_workers = bundles * each
-        self._demand = Demand(bundles, each, strategy, cpus_per_worker, gpus)
-        self._may_borrow_group = use_current_placement_group and not num_hosts
+        if self.num_workers > MOST_SLOTS:
+            raise ValueError(f"{self.num_workers} workers are past the limit of {MOST_SLOTS:,}.")
+        self._num_hosts, self._may_borrow_group = num_hosts, use_current_placement_group
 
     @classmethod
     def create_settings(
@@ -131,49 +143,55 @@ class RayExecutor:
             self._elastic.start()
             return
         try:
-            chosen = chosen_variables(self._demand.cpus, self.settings.nics, extra_env_vars or {})
-            self._spawn(chosen)
-            self._connect(chosen)
+            self.strategy = self._choose_strategy()
+            cpus = self.strategy.cpus_per_worker
+            chosen = chosen_variables(cpus, self.settings.nics, extra_env_vars or {})
+            self.workers, _ = self.strategy.create_workers(chosen)
+            self._connect(self.strategy.hosts, chosen)
             recipe = executable_cls, executable_args, executable_kwargs
-            _collect([worker.start_executable.remote(*recipe) for worker in self.workers])
+            self._collect([worker.start_executable.remote(*recipe) for worker in self.workers])
         except BaseException:
             self.shutdown()
             raise
 
-    def _spawn(self, variables: Mapping[str, str]) -> None:
-        group = ray.util.get_current_placement_group() if self._may_borrow_group else None
-        if not group:
-            group = self._own_group = self._demand.reserve(self.settings.placement_group_timeout_s)
-        self.workers = self._demand.spawn(group, group is self._own_group, variables)
-
-    def _connect(self, chosen: Mapping[str, str]) -> None:
-        asked, seconds = [w.landing.remote() for w in self.workers], self.settings.timeout_s
-        if late := ray.wait(asked, num_returns=len(asked), timeout=seconds)[1]:
-            raise TimeoutError(
-                f"{len(late)} of {len(asked)} workers did not start in {seconds:g} s. "
-                "Check that their placement group has room, or raise timeout_s."
+    def _choose_strategy(self) -> BaseStrategy:
+        """The caller's placement group outranks `num_hosts`, as it may hold all the room."""
+        borrows = self._may_borrow_group and ray.util.get_current_placement_group()
+        if self._num_hosts and not borrows:
+            each = self.num_workers // self._num_hosts
+            return ColocatedStrategy(
+                num_hosts=self._num_hosts, num_workers_per_host=each, **self._needs
             )
-        landings = ray.get(asked)
-        order = rendezvous.rank_order(landings)
-        self.workers, landings = [self.workers[i] for i in order], [landings[i] for i in order]
-        hosts, job = [landing.host for landing in landings], rendezvous.new_job()
-        for worker, own, place in zip(self.workers, landings, rank_variables(hosts)):
-            found = rendezvous.landing_variables(own, landings)
-            worker.update_env_vars.remote({**place, **found, **job, **chosen})
-            if job_settings.ALIAS_FOLDER in sys.path:
-                worker.turn_alias_on.remote()
+        return PGStrategy(
+            num_workers=self.num_workers, force_create_placement_group=not borrows, **self._needs
+        )
+
+    def _connect(self, hosts: Sequence[str], chosen: Mapping[str, str]) -> None:
+        variables = rendezvous.new_job()
         if rendezvous.needs_coordinator(hosts, chosen):
             # Beside rank 0, since the driver may be outside the cluster.
-            starting = self.workers[0].start_coordinator.remote(len(set(hosts)) == 1)
-            coordinator = ray.get(starting)
-            _collect([worker.update_env_vars.remote(coordinator) for worker in self.workers])
+            variables |= ray.get(self.workers[0].start_coordinator.remote(len(set(hosts)) == 1))
+        for worker in self.workers:
+            worker.update_env_vars.remote(variables)
+            if job_settings.ALIAS_FOLDER in sys.path:
+                worker.turn_alias_on.remote()
 
-    def execute(self, fn: Callable[[Any], T], callbacks: Any = None) -> list[T]:
+    def execute(self, fn: Callable[[Any], T], callbacks: Callbacks = None) -> list[T]:
         """Calls `fn` on each worker's executable. The rest is as in `run`."""
         if self._elastic:
             build = self._build
             return self._elastic.run(lambda: fn(build()), callbacks)
-        return _collect([worker.execute.remote(fn) for worker in self._started()])
+        workers = self._started()
+        if not callbacks:
+            return self._collect([worker.execute.remote(fn) for worker in workers])
+        if self._logged is None:
+            self._logged = Queue(actor_options={"num_cpus": 0})
+        references = []
+        for worker in workers:
+            worker.set_queue.remote(self._logged)
+            references.append(worker.execute.remote(fn))
+            worker.set_queue.remote(None)
+        return self._collect(references, callbacks)
 
     def execute_single(self, fn: Callable[[Any], T]) -> T:
         """Calls `fn` on rank 0's executable alone, and returns its result."""
@@ -185,15 +203,17 @@ class RayExecutor:
         fn: Callable[..., T],
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
-        callbacks: Any = None,
+        callbacks: Callbacks = None,
     ) -> list[T]:
         """Calls `fn(*args, **kwargs)` on every rank, and returns the results in order of rank.
 
-        Raises the error of the first rank to fail. `callbacks` serve only elastic jobs.
+        Each callback gets every value that a worker gives to `ray_logger.log`. Raises the error of
+        the first rank to fail, and RuntimeError if ranks are stuck in an earlier call that failed.
         """
+        call = partial(fn, *args or (), **kwargs or {})
         if self._elastic:
-            return self._elastic.run(partial(fn, *args or (), **kwargs or {}), callbacks)
-        return _collect(self.run_remote(fn, args, kwargs))
+            return self._elastic.run(call, callbacks)
+        return self.execute(lambda _: call(), callbacks)
 
     def run_remote(
         self,
@@ -210,32 +230,47 @@ class RayExecutor:
 
     def shutdown(self) -> None:
         """Ends the workers, and frees their resources."""
-        while self.workers:
-            ray.kill(self.workers.pop())
-        if self._own_group:
-            ray.util.remove_placement_group(self._own_group)
-            self._own_group = None
+        if self.workers and not self._unfinished:
+            leaving = [worker.leave_job.remote() for worker in self.workers]
+            ray.wait(leaving, num_returns=len(leaving), timeout=LEAVING_SECONDS)
+        if self.strategy:
+            self.strategy.shutdown()
+        if self._logged is not None:
+            self._logged.shutdown(force=True)
+        self.workers, self._unfinished, self._logged = [], [], None
 
     def _started(self) -> list[Any]:
         if self._elastic:
             raise NotImplementedError("An elastic job has no lasting workers. Use run or execute.")
         if not self.workers:
             raise RuntimeError("This executor has no workers. Call start() first.")
+        # A rank that still waits in the last call's collective would meet one of the next call's.
+        if busy := self._unfinished:
+            seconds = self.settings.timeout_s
+            self._unfinished = ray.wait(busy, num_returns=len(busy), timeout=seconds)[1]
+        if self._unfinished:
+            raise RuntimeError(
+                f"{len(self._unfinished)} of {self.num_workers} ranks are still in the last call, "
+                "which has failed, and may be waiting for the rank that left it. Call shutdown() "
+                "and then start(). If they are only slow, raise timeout_s."
+            )
         return self.workers
 
-
-def _collect(references: list[Any]) -> list[Any]:
-    """Raises at the first failure, since the other ranks may wait for the failed one for ever."""
-    results, pending = {}, references
-    victim = None
-    while pending:
-        ready, pending = ray.wait(pending, timeout=EXPLAIN_SECONDS if victim else None)
-        if not ready:
-            break
-        try:
-            results[ready[0]] = ray.get(ready[0])
-        except HorovodInternalError as error:
-            victim = victim or error
-    if victim:
-        raise victim
-    return [results[reference] for reference in references]
+    def _collect(self, references: list[Any], callbacks: Callbacks = None) -> list[Any]:
+        """Raises at the first failure, since the other ranks may wait for that one for ever."""
+        results, victim, give_up = {}, None, math.inf
+        self._unfinished = references
+        while self._unfinished and time.monotonic() < give_up:
+            seconds = LOG_SECONDS if callbacks or victim else None
+            ready, self._unfinished = ray.wait(self._unfinished, timeout=seconds)
+            if callbacks:
+                logged = self._logged.get_nowait_batch(self._logged.size())
+                for value, callback in itertools.product(logged, callbacks):
+                    callback(value)
+            try:
+                results.update(zip(ready, ray.get(ready)))
+            except HorovodInternalError as error:
+                victim, give_up = victim or error, time.monotonic() + EXPLAIN_SECONDS
+        if victim:
+            raise victim
+        return [results[reference] for reference in references]

@@ -1,4 +1,4 @@
-"""Sends values from a worker of an elastic job to the `callbacks` of its driver."""
+"""Sends values from a worker to the `callbacks` of its driver."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ _queue: Any = None
 
 
 def configure(queue: Any) -> None:
-    """Sets what `log` puts its values into. An elastic executor does so in each worker."""
+    """Sets what `log` puts its values into. An executor does so in each worker."""
     global _queue
     _queue = queue
 

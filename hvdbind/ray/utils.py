@@ -1,14 +1,20 @@
-"""Choosing the network interfaces of a job on Ray. Ray Train calls these by Horovod's names."""
+"""The interfaces, GPUs and variables of workers on Ray. Ray Train calls some by Horovod's names."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Callable
 
 import ray
 
 from hvdbind.bootstrap import settings as job_settings
+from hvdbind.runner import environment
 from hvdbind.runner.hosts import own_addresses
+
+
+def map_blocking(fn: Callable[[Any], Any], collection: Iterable[Any]) -> list[Any]:
+    """Returns the results of the remote calls that `fn` makes, one for each item."""
+    return list(ray.get(list(map(fn, collection))))
 
 
 def on_node(address: str) -> dict[str, float]:
@@ -52,3 +58,21 @@ def nics_to_env_var(nics: Iterable[str] | None) -> dict[str, str]:
     """Returns the variables that make ranks use these interfaces. Each takes those that it has."""
     names = ",".join(names_of(nics))
     return {job_settings.INTERFACE: names, "NCCL_SOCKET_IFNAME": names} if names else {}
+
+
+def gpus_for(use_gpu: bool, each: float | None) -> float:
+    if each is not None and bool(each) != use_gpu:
+        raise ValueError(f"{each} GPUs for each worker contradicts use_gpu={use_gpu}.")
+    return each or int(use_gpu)
+
+
+def chosen_variables(
+    cpus: float, nics: Iterable[str] | None, extra: Mapping[str, Any]
+) -> dict[str, str]:
+    """What every worker starts with."""
+    return {
+        **environment.for_a_cluster(job_settings.environment()),
+        **dict.fromkeys(environment.THREAD_LIMITS, str(max(1, int(cpus)))),
+        **nics_to_env_var(nics or job_settings.interfaces()),
+        **{name: str(value) for name, value in extra.items()},
+    }

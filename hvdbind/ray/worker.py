@@ -11,6 +11,8 @@ import ray
 
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.interfaces import this_host
+from hvdbind.common import basics
+from hvdbind.ray import ray_logger
 from hvdbind.ray.utils import own_interface
 from hvdbind.runner import rendezvous
 from hvdbind.runner.rendezvous import Landing
@@ -22,6 +24,10 @@ class BaseHorovodWorker:
     """The actor that holds one rank of a RayExecutor, and the object that `execute` passes on."""
 
     executable: Any = None
+
+    def __init__(self, world_rank: int = 0, world_size: int = 1) -> None:
+        self.update_env_vars({"HOROVOD_RANK": world_rank, "HOROVOD_SIZE": world_size})
+        self.update_env_vars({"HOROVOD_HOSTNAME": self.hostname()})
 
     def node_id(self) -> str:
         """Returns Ray's id of this node."""
@@ -46,6 +52,14 @@ class BaseHorovodWorker:
     def env_vars(self) -> dict[str, str]:
         """Returns all environment variables."""
         return settings.environment()
+
+    def set_queue(self, queue: Any) -> None:
+        """Sets where `ray_logger.log` puts its values."""
+        ray_logger.configure(queue)
+
+    def leave_job(self) -> None:
+        """Ends the timeline and prints the report, since a killed actor runs no exit handler."""
+        basics.shutdown()
 
     def turn_alias_on(self) -> None:
         sys.path.insert(0, settings.ALIAS_FOLDER)

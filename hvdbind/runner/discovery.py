@@ -71,38 +71,45 @@ class Discovery:
     def _find(self) -> Finding:
         if callable(self._source):
             return Finding(+Counter(self._source()))
-        hosts = decode_hosts(self._run(self._source), self._slots_per_host)
+        try:
+            output = run_script(self._source, self._timeout, self._closed)
+        except TimeoutError as error:
+            raise TimeoutError(f"{error}, which is --start-timeout.") from None
+        hosts = decode_hosts(output, self._slots_per_host)
         return Finding(slots_of(hosts), own_name(hosts, is_whole_job=False))
 
-    def _run(self, script: str) -> bytes:
-        with subprocess.Popen(
-            ["/bin/sh", "-c", _GUARDED, "sh", script],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        ) as shell:
-            try:
-                output = self._read(shell)
-            finally:
-                _kill_all(shell.pid)
-        if shell.returncode and len(output) <= MOST_LIST_BYTES:
-            raise ChildProcessError(f"{script!r} exited with status {shell.returncode}.")
-        return output
 
-    def _read(self, shell: subprocess.Popen[bytes]) -> bytes:
-        """Until the script ends, though a child of it may hold the pipe for longer."""
-        assert shell.stdout
-        output, give_up = bytearray(), time.monotonic() + self._timeout
-        with selectors.PollSelector() as selector:
-            selector.register(shell.stdout, selectors.EVENT_READ)
-            while not self._closed.is_set() and time.monotonic() < give_up:
-                # It stays unreaped, so that its id is still ours when its group is killed.
-                ended = os.waitid(os.P_PID, shell.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-                if selector.select(0 if ended else POLL_SECONDS):
-                    output += os.read(shell.stdout.fileno(), 1 << 20)
-                if ended or len(output) > MOST_LIST_BYTES:
-                    return bytes(output)
-        raise TimeoutError(f"it did not end in {self._timeout:g} s, which is --start-timeout.")
+def run_script(script: str, seconds: float, cancelled: threading.Event | None = None) -> bytes:
+    """Returns what a shell command prints, or its start if that is past the limit for a list."""
+    with subprocess.Popen(
+        ["/bin/sh", "-c", _GUARDED, "sh", script],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    ) as shell:
+        try:
+            output = _read(shell, seconds, cancelled or threading.Event())
+        finally:
+            _kill_all(shell.pid)
+    if shell.returncode and len(output) <= MOST_LIST_BYTES:
+        raise ChildProcessError(f"{script!r} exited with status {shell.returncode}.")
+    return output
+
+
+def _read(shell: subprocess.Popen[bytes], seconds: float, cancelled: threading.Event) -> bytes:
+    """Until the script ends, though a child of it may hold the pipe for longer."""
+    assert shell.stdout
+    output, give_up = bytearray(), time.monotonic() + seconds
+    with selectors.PollSelector() as selector:
+        selector.register(shell.stdout, selectors.EVENT_READ)
+        while not cancelled.is_set() and time.monotonic() < give_up:
+            # It stays unreaped, so that its id is still ours when its group is killed.
+            ended = os.waitid(os.P_PID, shell.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if selector.select(0 if ended else POLL_SECONDS):
+                output += os.read(shell.stdout.fileno(), 1 << 20)
+            if ended or len(output) > MOST_LIST_BYTES:
+                return bytes(output)
+    raise TimeoutError(f"it did not end in {seconds:g} s")
 
 
 def _kill_all(leader: int) -> None:

@@ -17,12 +17,15 @@ from typing import IO, Any, Callable, NoReturn, TypeVar
 import pyspark
 
 from hvdbind.runner import function
+from hvdbind.runner.options import seconds_in
 from hvdbind.runner.output import piped_to
 from hvdbind.spark.backend import Tasks
 
 __all__ = ["run", "run_elastic"]
 
 T = TypeVar("T")
+
+START_TIMEOUT = "HOROVOD_SPARK_START_TIMEOUT"
 
 
 def run(
@@ -44,11 +47,12 @@ def run(
 ) -> list[T]:
     """Calls `fn(*args, **kwargs)` on `num_proc` Spark tasks, and returns the results by rank.
 
-    `num_proc` defaults to Spark's default parallelism, and `start_timeout` limits the wait for the
-    tasks. Each rank is a process of `executable`, by default the task's Python, with the variables
-    in `env`. The ranks' output goes to `stdout` and `stderr`, and `nics` names the network
-    interfaces. A `verbose` above 1 also says what the driver does. `use_mpi`, `use_gloo` and
-    `extra_mpi_args` have no effect, since Spark itself starts the ranks.
+    `num_proc` defaults to Spark's default parallelism, and `start_timeout`, or else
+    HOROVOD_SPARK_START_TIMEOUT, limits the wait for the tasks. Each rank is a process of
+    `executable`, by default the task's Python, with the variables in `env`. The ranks' output goes
+    to `stdout` and `stderr`, and `nics` names the network interfaces. A `verbose` above 1 also says
+    what the driver does. `use_mpi`, `use_gloo` and `extra_mpi_args` have no effect, since Spark
+    itself starts the ranks.
 
     Raises the exception of the first rank to fail, with its traceback as the cause; ValueError if
     the cluster has too few slots; TimeoutError if the tasks do not start; and RuntimeError if
@@ -63,10 +67,14 @@ def run(
     flags += ["--verbose"] * (verbose > 1) + ["-prefix-timestamp"] * prefix_output_with_timestamp
     plan = function.plan_for(fn, size, sys.executable, ["--hosts", f"localhost:{size}", *flags])
     call = function.pickle_call(fn, args, kwargs, path=None)
+    variables = {name: str(value) for name, value in (env or {}).items()}
+    environment = {**plan.environment, **variables}  # the driver must know of the settings in it
+    if start_timeout is None and environment.get(START_TIMEOUT):
+        start_timeout = seconds_in(START_TIMEOUT, 0, environment)
     with ExitStack() as stack:
         streams = stdout or sys.stdout, stderr or sys.stderr
         out, err = (stack.enter_context(piped_to(stream)) for stream in streams)
-        plan = plan._replace(assignments=dict(env or {}), output=(out, err))
+        plan = plan._replace(environment=environment, assignments=variables, output=(out, err))
         tasks = stack.enter_context(closing(Tasks(context, plan, executable)))
         return function.results_of(function.drive(plan, call, tasks, tasks.start(start_timeout)))
 

@@ -52,7 +52,7 @@ class Tasks:
         self._secret, self._tag = secrets.token_hex(32), f"hvdbind-{secrets.token_hex(8)}"
         self._has_tags = hasattr(context, "addJobTag")  # which leave the caller's job group alone
         host = context.getConf().get("spark.driver.host")
-        self._listener = listen(context.getConf().get("spark.driver.bindAddress", host))
+        self._listener = listen(context.getConf().get("spark.driver.bindAddress", host).strip("[]"))
         self._endpoint = f"{host}:{self._listener.getsockname()[1]}"
         self._arrivals: queue.SimpleQueue[tuple[Greeting, socket.socket]] = queue.SimpleQueue()
         self._called: dict[int, tuple[Greeting, socket.socket]] = {}  # by partition

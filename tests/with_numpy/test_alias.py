@@ -62,12 +62,24 @@ def test_each_way_to_turn_it_on(programs, way):
 
 def test_the_helpers_that_clients_import(programs):
     source = """
-        import os, sys, time, pytest
+        import os, sys, time, pytest, horovod
+        assert issubclass(horovod.common.exceptions.HorovodInternalError, RuntimeError)
+        assert horovod.common.elastic.HostsUpdatedInterrupt and horovod.runner.run is horovod.run
+        assert not hasattr(horovod, "torch")
         from horovod.common import util
         from horovod.runner.common.util import secret, timeout
         from horovod.runner.common.util.env import get_env_rank_and_size
+        from horovod.runner.elastic.discovery import HostDiscoveryScript
         from horovod.runner.launch import run_commandline
 
+        script = HostDiscoveryScript("echo a:2; echo; echo b", slots=3)
+        assert script.find_available_hosts_and_slots() == {"a": 2, "b": 3}
+        with pytest.raises(RuntimeError, match="exited with status 4"):
+            HostDiscoveryScript("exit 4", 1).find_available_hosts_and_slots()
+        assert [n for n in range(9) if util.check_num_rank_power_of_2(n)] == [1, 2, 4, 8]
+        assert util.is_iterable("") and not util.is_iterable(3)
+        extension = util.get_extension_full_path(horovod.__file__, "folder", "ops")
+        assert extension.startswith(os.path.dirname(horovod.__file__) + "/folder/ops.cpython")
         assert get_env_rank_and_size() == (0, 1) and not util.gpu_available("numpy")
         with util.env(OMPI_COMM_WORLD_RANK="2", OMPI_COMM_WORLD_SIZE="3", PATH=None):
             assert get_env_rank_and_size() == (2, 3) and os.environ["PATH"]

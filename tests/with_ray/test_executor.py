@@ -10,7 +10,7 @@ from harness.programs import Programs, environment
 from hvdbind.bootstrap.settings import with_alias
 
 START = """
-import os, socket, sys, time, numpy as np, pytest, ray, hvdbind, hvdbind.numpy as hvd
+import json, os, pathlib, socket, sys, time, numpy as np, pytest, ray, hvdbind, hvdbind.numpy as hvd
 from hvdbind.ray import RayExecutor
 ray.init("auto")
 settings = RayExecutor.create_settings(timeout_s=60)
@@ -71,7 +71,8 @@ def test_workers_per_host(driver):
         job = RayExecutor(
             settings, num_hosts=2, num_workers_per_host=2, cpus_per_worker=2, use_gpu=True
         )
-        job.start(Trainer, [100], dict(scale=10), extra_env_vars=dict(EXTRA=5))
+        trace = pathlib.Path("trace").absolute()
+        job.start(Trainer, [100], dict(scale=10), dict(EXTRA=5, HOROVOD_TIMELINE=trace))
         places = [(0, 0, 0), (1, 1, 0), (2, 0, 1), (3, 1, 1)]
         same = "gloo", ["2", "{CABLE}", "a $b", "5"], ["0", "1"]
         assert job.run(report) == [(place, *same) for place in places]
@@ -82,17 +83,21 @@ def test_workers_per_host(driver):
         assert job.execute_single(lambda trainer: trainer.value) == 100
         pending = job.run_remote(lambda a, b: a * hvd.rank() + b, [2], dict(b=1))
         assert ray.get(pending) == [1, 3, 5, 7]
+        job.run(lambda: hvd.allreduce(np.ones(1), name="last"))
         job.shutdown()
+        names = [event["name"] for event in json.loads(trace.read_text())]
+        assert names.count("allreduce last") == 8
         """,
         HOROVOD_MINE="a $b",
     )
 
 
-def test_workers_by_count_under_the_alias_and_a_dead_one(driver):
+def test_workers_by_count_under_the_alias_with_callbacks_and_failures(driver):
     driver(
         """
         hvdbind.alias_horovod()
         import horovod.ray
+        from horovod.ray import ray_logger
 
         def start():
             import horovod.common
@@ -102,6 +107,32 @@ def test_workers_by_count_under_the_alias_and_a_dead_one(driver):
         job = horovod.ray.RayExecutor(settings, num_workers=2)
         job.start()
         assert job.run(start) == [("shm", [0, 1])] * 2
+
+        def log_and_await_the_driver(answer):
+            ray_logger.log(hvd.rank())
+            while not os.path.exists(answer):
+                time.sleep(0.01)
+            ray_logger.log(hvd.rank() + 10)
+
+        heard, answer = [], pathlib.Path("answer").absolute()
+        callbacks = [heard.append, lambda _: answer.touch()]
+        job.run(log_and_await_the_driver, [answer], callbacks=callbacks)
+        job.run(ray_logger.log, ["to nobody"])
+        job.execute(lambda _: ray_logger.log(20), callbacks=[heard.append])
+        assert sorted(heard) == [0, 1, 10, 11, 20, 20]
+
+        with pytest.raises(ZeroDivisionError):
+            job.run(lambda: 1 / 0 if hvd.rank() else time.sleep(0.3))
+        assert job.run(hvd.rank) == [0, 1]
+        with pytest.raises(ZeroDivisionError):
+            job.run(lambda: 1 / 0 if hvd.rank() else hvd.allreduce(np.ones(1)))
+        settings.timeout_s = 0.2
+        with pytest.raises(RuntimeError, match="1 of 2 ranks are still in the last call"):
+            job.run(lambda: hvd.allreduce(np.zeros(1)))
+        job.shutdown()
+        settings.timeout_s = 60
+        job.start()
+        job.run(start)
         with pytest.raises(ray.exceptions.RayActorError):
             job.run(lambda: os._exit(1) if hvd.rank() else hvd.barrier())
         job.shutdown()
@@ -127,6 +158,32 @@ def test_what_cannot_be_had(driver):
             RayExecutor(settings, num_hosts=2).start()
         """,
         HOROVOD_GLOO_IFACE="eth9",
+    )
+
+
+def test_hosts_are_sought_in_the_callers_placement_group(driver):
+    """The group holds every CPU, as that of a trial of Ray Tune may."""
+    driver(
+        """
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+        hvdbind.alias_horovod()
+        from horovod.ray.strategy import create_placement_group
+
+        @ray.remote(num_cpus=0)
+        def trial():
+            settings.placement_group_timeout_s = 1
+            job = RayExecutor(settings, num_hosts=2, cpus_per_worker=4)
+            job.start()
+            try:
+                return job.run(socket.gethostname)
+            finally:
+                job.shutdown()
+
+        group, bundles = create_placement_group(dict(CPU=4), 2, 60, "STRICT_SPREAD")
+        assert bundles == group.bundle_specs
+        in_the_group = trial.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group))
+        assert sorted(ray.get(in_the_group.remote())) == ["alpha", "beta"]
+        """
     )
 
 
@@ -160,8 +217,14 @@ def test_ray_trains_horovod_trainer(driver):
 def test_an_elastic_executor_with_hosts_of_its_own_and_its_errors(driver):
     driver(
         f"""
-        from hvdbind.compat.runner_elastic.discovery import FixedHosts
-        from hvdbind.ray import ElasticRayExecutor
+        hvdbind.alias_horovod()
+        from horovod.ray import ElasticRayExecutor
+        from horovod.ray.elastic_v2 import TestDiscovery
+        from horovod.runner.elastic.discovery import FixedHosts
+
+        changing = TestDiscovery(min_hosts=1, max_hosts=2, change_frequency_s=0, cpus_per_worker=2)
+        offers = [list(changing.find_available_hosts_and_slots().values()) for _ in range(4)]
+        assert offers == [[2, 2], [2], [2, 2], [2]]
 
         def work():
             hvd.init()

@@ -43,23 +43,31 @@ def start_spark():
     return pyspark.SparkContext(sys.argv[1], "hvdbind", conf=configuration)
 
 
+class SlowAsciiStream(io.StringIO):
+    encoding = "ascii"
+
+    def write(self, text):
+        time.sleep(1.5)
+        return super().write(text.encode("ascii").decode())
+
+
 def check_results():
     def work(base, scale):
         import horovod.numpy as hvd
         from horovod.spark.task import get_available_devices
 
         hvd.init()
-        print("hello from", hvd.rank())
+        print("héllo from", hvd.rank())
         summed = hvd.allreduce(np.full(99_999, base + scale * hvd.rank()), op=hvd.Sum)[-1]
         variables = list(map(os.environ.get, ["EXTRA", "HOROVOD_MINE", "CUDA_VISIBLE_DEVICES"]))
         return hvd.rank(), hvd.local_size(), summed, variables, get_available_devices()
 
-    os.environ["HOROVOD_MINE"], output = "a $b", io.StringIO()
-    options = {"env": {"EXTRA": "1"}, "stdout": output, "start_timeout": 90}
+    os.environ["HOROVOD_MINE"], output = "a $b", SlowAsciiStream()
+    options = {"env": {"EXTRA": 1}, "stdout": output, "start_timeout": 90}
     results = horovod.spark.run(work, [100], {"scale": 10}, 2, **options)
     rest = (["1", "a $b", "5"], ["0"]) if IS_CLUSTER else (["1", "a $b", None], [])
     assert results == [(rank, 2, 210, *rest) for rank in range(2)], results
-    assert "[1]<stdout>:hello from 1\n" in output.getvalue()
+    assert all(f"[{r}]<stdout>:h\\xe9llo from {r}\n" in output.getvalue() for r in range(2))
 
 
 def check_a_failure():
