@@ -3,38 +3,37 @@ TOX := .envs/tools/bin/tox
 OUT ?= build/gpu
 WHEEL := .envs/wheel/built
 
-# One of the Pythons of tests/conda-env, or this machine's where micromamba is missing.
-from_conda = $(if $(shell command -v micromamba),$$(tests/conda-env $(1)),$(PYTHON))
+# One of the Pythons of tests/make-env, or this machine's where micromamba is missing.
+from_conda = $(if $(shell command -v micromamba),$$(tests/make-env $(1)),$(PYTHON))
 
-.PHONY: demo test quick stress bench gpu wheel dist clients
+.PHONY: demo test quick stress versions slurm bench gpu tools wheel dist clients
 
-demo quick stress dist: $(TOX)
-	$(TOX) run -e $@
+demo quick stress versions slurm dist: $(TOX)
+	$(TOX) run -e $@ -- $(ARGS)
 
 clients: $(TOX)
 	$(TOX) run -e deepmd,recommenders
 
 bench: $(TOX)
-	$(TOX) run -e mxnet-horovod -- --version
-	$(TOX) run -e jax,tensorflow --notest
-	$(TOX) run -e bench -- $(ARGS)
+	$(TOX) run -e bench-mxnet,bench -- $(ARGS)
 
 # It needs neither tox nor a network, so that it runs on any host with a card.
 gpu:
 	$(PYTHON) tests/check_gpu.py "$(OUT)"
 
-test: $(TOX) wheel
+test: wheel
 	@tests/with-packages tests/run-all
 
 # The newest Python builds the one wheel that all the others run, which tests the stable ABI.
-wheel: $(WHEEL)
+wheel: tools $(WHEEL)
 $(WHEEL): $(shell find hvdbind csrc -name __pycache__ -prune -o -type f -print) setup.py pyproject.toml
 	python=$(call from_conda,newest) && tests/build-wheel "$$python" $(@D)
 	touch $@
 
-# tox gives its own Python to every environment. One that was built without optimisation, as pyenv
+# These tools give their own Python to every environment. One that was built without optimisation, as pyenv
 # does, makes the tests a fifth slower. So conda-forge's is taken, unless the caller sets PYTHON.
+tools: $(TOX)
 $(TOX):
 	python=$(if $(filter file,$(origin PYTHON)),$(call from_conda,usual),$(PYTHON)) \
 	    && "$$python" -m venv .envs/tools
-	.envs/tools/bin/pip install --quiet tox
+	.envs/tools/bin/pip install --quiet tox uv

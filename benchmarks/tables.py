@@ -14,9 +14,8 @@ sys.path.append(str(ROOT / "tests"))
 from harness import network  # noqa: E402
 
 CURRENT = Path(sys.executable).parent
-WITH_HOROVOD = ROOT / ".envs" / "horovod" / "bin"
-WITH_MXNET, WITH_TENSORFLOW, WITH_JAX = (
-    ROOT / ".envs" / "tox" / name / "bin" for name in ("mxnet-horovod", "tensorflow", "jax")
+WITH_HOROVOD, WITH_MXNET, WITH_TENSORFLOW, WITH_JAX = (
+    ROOT / ".envs" / name / "bin" for name in ("horovod", "tox/bench-mxnet", "frameworks", "jax")
 )
 
 OURS = "hvdbind"

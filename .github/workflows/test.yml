@@ -9,8 +9,8 @@ permissions:
   contents: read
 
 env:
-  # These need system packages, or network namespaces.
-  AS_ROOT: '["transports", "torch", "spark", "processors"]'
+  # These suites need system packages, or network namespaces.
+  AS_ROOT: '["network", "transports", "ray", "torch", "spark", "processors"]'
 
 jobs:
   environments:
@@ -20,7 +20,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - id: list
-        run: echo "list=$(pipx run tox list --list-default-only --no-desc | jq -Rcn '[inputs]')" >>"$GITHUB_OUTPUT"
+        run: echo "list=$(pipx run tox list -d --no-desc --quiet | jq -Rcn '[inputs]')" >>"$GITHUB_OUTPUT"
 
   tox:
     needs: environments
