@@ -48,6 +48,7 @@ class Submission(NamedTuple):
     splits: tuple[int, ...]
     hints: Mapping[str, Any]  # what only one framework's code understands, such as a priority
     purpose: str = ""  # the op that this one carries out, if it is another, such as a gather
+    structure: str = ""  # how the tensors are nested, which the ranks must agree on
 
 
 class Handle(Protocol):
