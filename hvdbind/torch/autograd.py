@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.dynamo import eager_only
 
 _core: Any = torch._C
+is_jit_tracing: Callable[[], bool] = _core._is_tracing
 
 
 @eager_only
@@ -30,7 +31,7 @@ def _are_recorded(tensors: Sequence[object]) -> bool:
         for tensor in tensors:
             if getattr(tensor, "requires_grad", False):
                 return True
-    return bool(tensors) and (_core._is_tracing() or forward_ad._current_level >= 0)
+    return bool(tensors) and (is_jit_tracing() or forward_ad._current_level >= 0)
 
 
 class _Collective(torch.autograd.Function):

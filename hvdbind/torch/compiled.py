@@ -1,4 +1,4 @@
-"""Blocking collectives as custom ops, for `torch.compile`. Eager code never comes here.
+"""Blocking collectives as custom ops, for `torch.compile`, `make_fx` and `torch.export`.
 
 The ops run the eager code, checks and gradient rules included, so the two pair with each other.
 """
@@ -46,6 +46,30 @@ _SCHEMA = (
 )
 
 
+def is_on() -> bool:
+    """Whether the next op is to become a node of a graph."""
+    if dynamo.is_compiling():
+        return dynamo.IS_SUPPORTED
+    if not dynamo.is_making_fx():
+        return False
+    if not dynamo.IS_SUPPORTED:
+        raise RuntimeError(
+            f"make_fx and torch.export cannot record a collective in torch {torch.__version__}. "
+            "Call it outside the traced function, or use torch.compile."
+        )
+    return True
+
+
+def refuse_tracing(what: str) -> None:
+    """For an op that a graph cannot hold, and whose result it would take for a constant."""
+    if dynamo.is_making_fx() or autograd.is_jit_tracing():
+        raise RuntimeError(
+            f"torch.jit.trace, make_fx and torch.export cannot record {what}. Call the blocking "
+            "form of allreduce, allgather, broadcast, alltoall or reducescatter, or use "
+            "torch.compile."
+        )
+
+
 def apply(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     process_set, splits = call.process_set, call.splits
     if call.kind == BARRIER:
@@ -58,9 +82,12 @@ def apply(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     )  # fmt: skip
 
 
-def overwrite(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
+def overwrite(
+    call: Call, tensors: Sequence[Tensor], collective: Callable[..., list[Tensor]] = apply
+) -> list[Tensor]:
+    """An op in place, as one that returns new tensors and a copy."""
     targets = [tensor.detach() for tensor in tensors]
-    for target, result in zip(targets, apply(call, targets)):
+    for target, result in zip(targets, collective(call, targets)):
         target.copy_(result)
     return list(tensors)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from hvdbind.common import directed
 from hvdbind.common.directed_api import Backward, DirectedOps
 from hvdbind.contract.framework import Spec
-from hvdbind.torch import dynamo
+from hvdbind.torch import compiled, dynamo
 from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.autograd import Calculus
 
@@ -62,6 +62,10 @@ class _Message(Tensor):
 
 
 class _TorchOps(DirectedOps[Tensor]):
+    def _take(self, tensor: Any) -> Any:
+        compiled.refuse_tracing("send, recv, reduce, gather or scatter")
+        return tensor
+
     def _place(self) -> directed.Place:
         return _Place()
 

@@ -8,36 +8,53 @@ from hvdbind.common import *  # noqa: F403 (programs also reach these names thro
 from hvdbind.common import collectives, handles, objects
 from hvdbind.common.api import Collectives
 from hvdbind.common.collectives import Call
-from hvdbind.common.collectives import join as join
-from hvdbind.common.handles import poll as poll
-from hvdbind.common.handles import synchronize as synchronize
-from hvdbind.torch import compiled, dynamo
+from hvdbind.contract.engine import Handle
+from hvdbind.torch import compiled, dynamo, sparse
 from hvdbind.torch.adapter import TORCH
-from hvdbind.torch.autograd import differentiable
-from hvdbind.torch.dynamo import is_compiling
-from hvdbind.torch.sparse import sparse_allreduce_async as sparse_allreduce_async
+from hvdbind.torch.autograd import differentiable, is_jit_tracing
 
 
 class _TorchCollectives(Collectives[Tensor]):
     def _apply(self, call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
-        if is_compiling() and dynamo.takes_collectives():
-            return compiled.apply(call, tensors)
-        return differentiable(call, tensors)
+        return compiled.apply(call, tensors) if compiled.is_on() else differentiable(call, tensors)
 
     def _overwrite(self, call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
-        if is_compiling() and dynamo.takes_collectives():
+        if compiled.is_on():
             return compiled.overwrite(call, tensors)
-        return collectives.run(TORCH, call, tensors, True)
+        return _overwrite_eagerly(call, tensors)
+
+    @dynamo.eager_only
+    def _start(self, call: Call, tensors: Sequence[Tensor], in_place: bool = False) -> Handle:
+        compiled.refuse_tracing("an async op")
+        return collectives.start(TORCH, call, tensors, in_place)
 
     def _place_counts(self, received: Tensor, splits: object) -> Tensor:
         return received.to(splits.device) if isinstance(splits, Tensor) else received
 
 
+@dynamo.eager_only
+def _overwrite_eagerly(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
+    if is_jit_tracing():
+        return compiled.overwrite(call, tensors, differentiable)
+    return collectives.run(TORCH, call, tensors, True)
+
+
 # The engine and its handles cannot be traced, so the compiler ends its graph at each of these.
 dynamo.leave_alone(
-    collectives.run, collectives.start, join, poll, synchronize, handles.issue,
-    objects.broadcast_object, objects.allgather_object, sparse_allreduce_async,
-)  # fmt: skip
+    collectives.join, handles.poll, handles.synchronize, sparse.sparse_allreduce_async
+)
+if dynamo.IS_SUPPORTED:
+    dynamo.leave_alone(
+        collectives.run, collectives.start, handles.issue,
+        objects.broadcast_object, objects.allgather_object,
+    )  # fmt: skip
+else:
+    dynamo.leave_methods_alone(_TorchCollectives)
+
+join = collectives.join
+poll = handles.poll
+synchronize = handles.synchronize
+sparse_allreduce_async = sparse.sparse_allreduce_async
 
 _ops = _TorchCollectives(TORCH)
 

@@ -6,6 +6,7 @@ Rank r weights its output by r + 1, so each expected gradient can be worked out 
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from harness.inputs import total
 
@@ -82,6 +83,47 @@ def test_neither_a_trace_nor_forward_mode_takes_a_result_for_a_constant(hvd):
     assert traced(2 * own).item() == 2 * total(hvd) + 1
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         hvd.allreduce(forward_ad.make_dual(own, own))
+
+
+TRACERS = {
+    "jit.trace": lambda module, x: torch.jit.trace(module, x, check_trace=False),
+    "make_fx": lambda module, x: make_fx(module)(x),
+    "export": lambda module, x: torch.export.export(module, (x,)).module(),
+}
+
+
+def as_module(function):
+    return type("Module", (torch.nn.Module,), {"forward": lambda _, x: function(x)})()
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_traced_graph_holds_its_collectives(hvd, tracer):
+    def run(x):
+        in_place = x * 10
+        hvd.allreduce_(in_place, op=hvd.Sum)
+        return hvd.allreduce(x, op=hvd.Sum) + in_place
+
+    own = torch.tensor([hvd.rank() + 1.0])
+    if torch.__version__ < "2.10" and tracer != "jit.trace":
+        with pytest.raises(RuntimeError, match="cannot record a collective"):
+            TRACERS["make_fx"](as_module(run), own)
+    else:
+        assert TRACERS[tracer](as_module(run), own)(2 * own).item() == 22 * total(hvd)
+
+
+@pytest.mark.parametrize("tracer", ["jit.trace", "make_fx"])
+def test_a_tracer_refuses_what_its_graph_cannot_hold(hvd, tracer):
+    for run in [lambda x: hvd.synchronize(hvd.allreduce_async(x)), lambda x: hvd.scatter(x, 0)]:
+        with pytest.raises(RuntimeError, match=r"cannot record .* Call the blocking form"):
+            TRACERS[tracer](as_module(run), torch.ones(hvd.size()))
+
+
+def test_a_second_derivative_through_a_broadcast_involves_every_rank(hvd):
+    tensor = torch.tensor(hvd.rank() + 1.0, requires_grad=True)
+    cubed = hvd.broadcast(tensor, 0, exact_gradient=True) ** 3
+    (first,) = torch.autograd.grad(cubed, tensor, create_graph=True)
+    (second,) = torch.autograd.grad(first, tensor)
+    assert second.item() == (0 if hvd.rank() else 6 * hvd.size())
 
 
 def test_second_derivatives(hvd):
