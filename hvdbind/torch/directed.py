@@ -58,7 +58,13 @@ class _Message(Tensor):
         self.__class__ = Tensor  # type: ignore[assignment]
         return self.detach_().requires_grad_(mode)
 
-    requires_grad = property(Tensor.requires_grad.__get__, requires_grad_)  # type: ignore[assignment]
+    @property
+    def requires_grad(self) -> bool:
+        return super().requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, mode: bool) -> None:
+        self.requires_grad_(mode)
 
 
 class _TorchOps(DirectedOps[Tensor]):

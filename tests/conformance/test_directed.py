@@ -202,7 +202,7 @@ def test_a_gradient_that_a_message_would_cut_is_refused(hvd, fw):
         hvd.synchronize(sending)
         return x * other
 
-    with pytest.raises(NotImplementedError, match="through send and recv. Use alltoall"):
+    with pytest.raises(NotImplementedError, match="No gradient passes through send and recv"):
         gradient_of(fw, lambda x: times_a_neighbours(x, lambda y: y), fw.tensor([1.0]))
     own = fw.tensor([rank + 1.0])
     grad = gradient_of(fw, lambda x: times_a_neighbours(x, lambda y: constant(fw, y)), own)
@@ -223,6 +223,20 @@ def test_a_pipeline_may_send_its_gradients_back_by_hand(hvd, fw):
             fw.check(gradient_of(fw, first_stage, fw.tensor([2.0])), [36])
         elif receives:
             hvd.send(gradient_of(fw, lambda hidden: hidden**2, hvd.recv(0)), 0)
+    hvd.barrier()
+
+
+@pytest.mark.frameworks("torch")
+@with_pairs
+def test_a_receiver_may_also_assign_to_requires_grad(hvd, fw):
+    sends, receives, last = with_a_peer(hvd)
+    if sends:
+        hvd.send(fw.tensor([3.0]).requires_grad_(), last)
+    elif receives:
+        hidden = hvd.recv(0)
+        hidden.requires_grad = True
+        (hidden**2).sum().backward()
+        fw.check(hidden.grad, [6])
     hvd.barrier()
 
 
