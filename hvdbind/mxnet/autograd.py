@@ -25,8 +25,7 @@ class _Refusal(mx.autograd.Function):
 
     def forward(self, source: Tensor) -> Tensor:
         self._shape, self._context, self._dtype = source.shape, source.ctx, source.dtype
-        result, self._result = self._result, None  # or it and its node would keep each other alive
-        return result
+        return self._result.detach()
 
     def backward(self, grad: Tensor) -> Tensor:
         """Gives a failed array, since MXNet would drop the text of an exception."""
@@ -36,7 +35,7 @@ class _Refusal(mx.autograd.Function):
 
 
 def refuse_gradient(result: Tensor, source: Tensor) -> Tensor:
-    """Returns `result`. Reading a gradient that should have passed through it raises MXNetError."""
+    """Returns the values of `result`. Reading a gradient that needs to pass through them raises."""
     if not (mx.autograd.is_recording() and np.dtype(source.dtype).kind == "f" and source.size):
         return result
     # MXNet drops what a Function gives straight to a parameter whose `grad_req` is "add".

@@ -389,11 +389,10 @@ COLLECTIVES = {
 }
 
 
-@pytest.mark.parametrize("collective", COLLECTIVES)
+@pytest.mark.parametrize(
+    "collective", [*list(COLLECTIVES)[:-1], pytest.param("scatter", marks=pytest.mark.native)]
+)
 def test_a_gradient_through_a_collective_is_an_error_and_one_beside_it_is_none(hvd, collective):
-    if collective == "scatter" and hvd.engine_name() == "horovod":
-        pytest.skip("Horovod has no scatter")
-
     def gradient(use):
         weight = weight_of(start=2, grad_req="add")
         with mx.autograd.record():
@@ -406,6 +405,25 @@ def test_a_gradient_through_a_collective_is_an_error_and_one_beside_it_is_none(h
     assert gradient(lambda result: mx.nd.array(result.asnumpy())) == 2
     with pytest.raises(mx.MXNetError, match=r"no gradient in MXNet.*detach\(\)"):
         gradient(lambda result: result)
+    mx.nd.waitall()
+
+
+@pytest.mark.native
+def test_unused_parameters_and_refused_gradients_in_the_numpy_interface(hvd):
+    with mx.util.np_shape(True), mx.util.np_array(True):
+        weight = mx.gluon.Parameter("weight", shape=())
+        weight.initialize("zeros")
+        trainer = hvd.DistributedTrainer([weight], "sgd", {"learning_rate": 1})
+        for step in range(2):
+            backward([weight][: hvd.rank() == step], hvd.size())
+            trainer.step(1, ignore_stale_grad=True)
+        assert weight.data().item() == pytest.approx(-min(2, hvd.size()))
+        with mx.autograd.record():
+            loss = hvd.allreduce(weight.data()) * weight.data()
+        assert isinstance(loss, mx.np.ndarray)
+        with pytest.raises(mx.MXNetError, match="no gradient in MXNet"):
+            loss.backward()
+            weight.grad().item()
     mx.nd.waitall()
 
 

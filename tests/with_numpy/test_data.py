@@ -1,5 +1,7 @@
 """The base classes for data loaders."""
 
+import copy
+import multiprocessing
 import threading
 
 import pytest
@@ -48,3 +50,21 @@ def test_an_error_is_raised_in_every_epoch_and_none_hangs():
     for _ in range(3):
         with pytest.raises(KeyError, match="lost"):
             list(iter(loader))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_copy_or_a_fork_of_a_loader_that_is_reading_has_a_whole_epoch():
+    def read_an_epoch(loader):
+        assert list(iter(loader)) == [10, 20, 30]
+        loader.close_async_loader()
+
+    loader = AsyncNumbers(1, batches=[1, 2, 3])
+    next(iter(loader))
+    read_an_epoch(copy.deepcopy(loader))
+    child = multiprocessing.get_context("fork").Process(
+        target=read_an_epoch, args=[loader], daemon=True
+    )
+    child.start()
+    child.join(60)
+    loader.close_async_loader()
+    assert child.exitcode == 0

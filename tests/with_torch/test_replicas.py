@@ -160,7 +160,9 @@ def nudge_by_rounding(model):
         parameter.data = torch.nextafter(parameter.data, torch.ones_like(parameter))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.native)]
+)
 def test_rounding_is_no_alarm_and_does_not_hide_a_later_drift(hvd, dtype):
     with checking("error"):
         (model, optimizer, ranks), _ = twins(hvd, plain_sgd, lambda: make_model().to(dtype))
