@@ -131,7 +131,7 @@ class _SequenceShare(Generic[T]):
     def _indices(self) -> range:
         """They follow the job, which may have formed or changed since the share was made."""
         maker, current = self._maker, job.running
-        if current and not current.inherited:
+        if current:
             self._maker = maker._replace(rank=current.place.rank, ranks=current.place.size)
         if self._maker != maker:
             self._makers_pass = None

@@ -411,7 +411,7 @@ def test_a_gradient_through_a_collective_is_an_error_and_one_beside_it_is_none(h
 @pytest.mark.native
 def test_unused_parameters_and_refused_gradients_in_the_numpy_interface(hvd):
     with mx.util.np_shape(True), mx.util.np_array(True):
-        weight = mx.gluon.Parameter("weight", shape=())
+        weight = mx.gluon.Parameter("weight", shape=(1,))
         weight.initialize("zeros")
         trainer = hvd.DistributedTrainer([weight], "sgd", {"learning_rate": 1})
         for step in range(2):

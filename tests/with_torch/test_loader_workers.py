@@ -24,7 +24,8 @@ def test_a_job_of_some_launched_ranks_with_unequal_numbers_of_workers(programs):
             return sorted(sum(hvd.allgather_object(list(rows)), []))
 
         if __name__ == "__main__":
-            assert read(made_early[:]) == read(made_early) == [*range(100, 109)]
+            forked = torch.utils.data.DataLoader(made_early, None, num_workers=1)
+            assert read(forked) == read(made_early[:]) == read(made_early) == [*range(100, 109)]
             context = multiprocessing.get_context("forkserver")
             context.set_forkserver_preload(["torch"])
             options = {"num_workers": hvd.rank() + 1, "multiprocessing_context": context}
