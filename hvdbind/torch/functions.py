@@ -51,16 +51,21 @@ def broadcast_parameters(
 def broadcast_tensors(
     named: list[tuple[Any, Tensor]], root_rank: int, process_set: ProcessSet
 ) -> None:
+    call = Call(BROADCAST, None, process_set, root_rank=root_rank)
     wait_for_all(
-        # An empty tensor stands for a lazy one, so that a rank that has values gets an error.
-        start(
-            TORCH,
-            Call(BROADCAST, name, process_set, root_rank=root_rank),
-            [torch.empty(0) if is_lazy(tensor) else tensor],
-            in_place=True,
-        )
+        start(TORCH, call._replace(name=name), [_sendable(tensor)], in_place=True)
         for name, tensor in named
     )
     if lazy := [tensor for _, tensor in named if is_lazy(tensor)]:
         seed = broadcast_object(owners.peek_at_a_seed(), root_rank, "lazy seed", process_set)
         owners.seed_lazy_modules(lazy, seed)
+
+
+def _sendable(tensor: Tensor) -> Tensor:
+    if is_lazy(tensor):  # so that a rank that has its values gets an error
+        return torch.empty(0)
+    if isinstance(tensor, Tensor) and not tensor.is_sparse and tensor.element_size() == 1:
+        # No engine takes float8, and Horovod's takes no bool.
+        is_odd = tensor.dtype == torch.bool or tensor.is_floating_point()
+        return tensor.detach().view(torch.uint8) if is_odd else tensor
+    return tensor

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Iterable
-from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils.weak import WeakIdKeyDictionary
 
 from hvdbind.common import job, stored_sets
 from hvdbind.common.basics import size
@@ -19,9 +18,8 @@ from hvdbind.torch.mpi_ops import allreduce
 
 _CONVERTIBLE = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
-_subsets: Any = (
-    WeakIdKeyDictionary()
-)  # the process set of each parameter that only some ranks train
+# The process set of each parameter that only some ranks train, by its id.
+_subsets: dict[int, ProcessSet] = {}
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -92,9 +90,10 @@ def adopt_torch_layers(parameters: Iterable[Tensor], process_set: ProcessSet) ->
     """
     for parameter in parameters:
         if process_set is global_process_set:
-            _subsets.pop(parameter, None)
+            _subsets.pop(id(parameter), None)
         else:
-            _subsets[parameter] = process_set
+            _subsets[id(parameter)] = process_set
+            weakref.finalize(parameter, _subsets.pop, id(parameter), None)
     _extend_torch_layer()
 
 
@@ -106,7 +105,7 @@ def _extend_torch_layer() -> None:
     def forward(self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
         has_a_group = torch.distributed.is_available() and torch.distributed.is_initialized()
         if self.training and job.running and not has_a_group:
-            process_set = _process_set_of(self) if len(_subsets) else global_process_set
+            process_set = _process_set_of(self) if _subsets else global_process_set
             if not _is_alone(process_set):
                 return _normalise(self, input, process_set)
         return own_forward(self, input)
@@ -116,8 +115,8 @@ def _extend_torch_layer() -> None:
 
 def _process_set_of(layer: nn.SyncBatchNorm) -> ProcessSet:
     if layer.weight is not None:
-        return cast(ProcessSet, _subsets.get(layer.weight, global_process_set))
-    if any(process_set.process_set_id is not None for process_set in _subsets.values()):
+        return _subsets.get(id(layer.weight), global_process_set)
+    if any(process_set.process_set_id is not None for process_set in [*_subsets.values()]):
         raise ValueError(
             "A torch.nn.SyncBatchNorm with affine=False has no weight to tell which process set "
             "trains it. Use hvd.SyncBatchNorm.convert_sync_batchnorm(model, process_set)."

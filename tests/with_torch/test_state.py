@@ -28,6 +28,13 @@ def test_broadcast_parameters(hvd):
         hvd.broadcast_parameters(model, root_rank=0)
 
 
+@pytest.mark.parametrize("dtype", ["bool", "float8_e4m3fn", "bfloat16"])
+def test_broadcast_parameters_of_any_dtype(hvd, dtype):
+    buffer = torch.tensor([hvd.rank(), hvd.rank() == 0]).to(getattr(torch, dtype))
+    hvd.broadcast_parameters({"buffer": buffer}, root_rank=0)
+    assert buffer.float().tolist() == [0, 1]
+
+
 @pytest.mark.parametrize("others_have_state", [False, True])
 def test_broadcast_optimizer_state_copies_the_root(hvd, others_have_state):
     def make(rank):
