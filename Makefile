@@ -1,5 +1,6 @@
 PYTHON ?= python3
 TOX := .envs/tools/bin/tox
+UV := .envs/tools/bin/uv
 OUT ?= build/gpu
 WHEEL := .envs/wheel/built
 
@@ -8,13 +9,13 @@ from_conda = $(if $(shell command -v micromamba),$$(tests/make-env $(1)),$(PYTHO
 
 .PHONY: demo test quick stress versions slurm bench gpu tools wheel dist clients
 
-demo quick stress versions slurm dist: $(TOX)
+demo quick stress versions slurm dist: tools
 	$(TOX) run -e $@ -- $(ARGS)
 
-clients: $(TOX)
+clients: tools
 	$(TOX) run -e deepmd,recommenders
 
-bench: $(TOX)
+bench: tools
 	$(TOX) run -e bench-mxnet,bench -- $(ARGS)
 
 # It needs neither tox nor a network, so that it runs on any host with a card.
@@ -30,10 +31,10 @@ $(WHEEL): $(shell find hvdbind csrc -name __pycache__ -prune -o -type f -print) 
 	python=$(call from_conda,newest) && tests/build-wheel "$$python" $(@D)
 	touch $@
 
-# These tools give their own Python to every environment. One that was built without optimisation, as pyenv
-# does, makes the tests a fifth slower. So conda-forge's is taken, unless the caller sets PYTHON.
-tools: $(TOX)
-$(TOX):
+# These tools give their own Python to every environment. One that was built without optimisation,
+# as by pyenv, makes the tests a fifth slower. So conda-forge's is taken, unless PYTHON is set.
+tools: $(UV)
+$(UV):
 	python=$(if $(filter file,$(origin PYTHON)),$(call from_conda,usual),$(PYTHON)) \
 	    && "$$python" -m venv .envs/tools
 	.envs/tools/bin/pip install --quiet tox uv
