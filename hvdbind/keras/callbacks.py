@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from hvdbind.common import job
+from hvdbind.common.process_sets import ProcessSet, global_process_set
+from hvdbind.keras.holdings import Holdings
 from hvdbind.keras.learning_rate import LearningRateScheduleCallback, LearningRateWarmupCallback
 from hvdbind.keras.library import backend, keras
 from hvdbind.training.replica_steps import pending_broadcasts
-from hvdbind.training.variable_state import variables_of
 
 __all__ = [
     "BestModelCheckpoint",
@@ -22,10 +23,10 @@ __all__ = [
 
 
 class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
-    """Gives every rank the root's weights and optimizer state, but for `local_variables`.
+    """Gives every rank the state of the root's model and optimizers, but for `local_variables`.
 
-    It does so after the first batch, when all of them exist. If every rank's model is built, the
-    weights also go before that batch, so that it counts like any other.
+    It does so after the first batch, when all of it exists. If every rank's model is built, the
+    state also goes before that batch, so that it counts like any other.
 
     `root_rank` is the rank to copy from, and `device` places the ops of the Horovod engine.
     """
@@ -35,8 +36,9 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         self.root_rank = root_rank
         self.device = device
         self.broadcast_done = False
+        self.ranks_must_agree = False  # whether a callback of any rank decides by a metric
         self._job: job.Job | None = None  # in which it has broadcast
-        self._local: dict[int, Any] = {}
+        self._local: list[Any] = []
         single = hasattr(local_variables, "assign")
         for variable in [local_variables] if single else local_variables or ():
             self.register_local_var(variable)
@@ -45,36 +47,45 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         """Leaves `var` out of the broadcast. Raises ValueError unless it is a variable."""
         if not hasattr(var, "assign"):
             raise ValueError(f"local_variables takes variables, not {type(var).__name__}.")
-        self._local[id(var)] = var
+        self._local.append(var)
+
+    def is_due(self) -> bool:
+        """Whether the next `fit` broadcasts. After a reset, a new worker's callback is about to."""
+        return not self.broadcast_done or self._job not in (None, job.current())
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if self._job not in (None, job.current()):  # a new worker's callback is about to broadcast
-            self.broadcast_done = False
+        self.broadcast_done = not self.is_due()
         if self.broadcast_done:
             return
-        if all(backend.hvd.allgather_object(self.model.built)):
-            self._broadcast(self.model.weights)
+        if all(backend.hvd.allgather_object(self.model.built and not self._is_customized())):
+            self._broadcast()
         pending_broadcasts.add(self)
 
     def on_batch_end(self, batch: int, logs: Any = None) -> None:
         if not self.broadcast_done:
-            self._broadcast(self.model.weights)
-            self._broadcast(variables_of(self.model.optimizer))
+            self._broadcast()
             self.broadcast_done, self._job = True, job.current()
         pending_broadcasts.discard(self)
 
     def on_train_end(self, logs: Any = None) -> None:
         pending_broadcasts.discard(self)
 
-    def _broadcast(self, variables: list[Any]) -> None:
-        shared = [variable for variable in variables if id(variable) not in self._local]
-        backend.broadcast_variables(shared, self.root_rank, self.device)
+    def _is_customized(self) -> bool:
+        """Horovod broadcasts only from these methods, so clients choose what is local there."""
+        return any(
+            getattr(getattr(self, name), "__func__", None)
+            is not getattr(BroadcastGlobalVariablesCallback, name)
+            for name in ("on_batch_end", "on_train_batch_end")
+        )
+
+    def _broadcast(self) -> None:
+        Holdings(self.model, local=self._local).broadcast(self.root_rank, self.device)
 
 
 class MetricAverageCallback(keras.callbacks.Callback):
     """Gives every rank each metric's average over the ranks that have it.
 
-    List it before the callbacks that read them.
+    Later callbacks see the averages. So does an earlier one, for the metric that it monitors.
 
     `device` has no effect: the metrics are already on the host.
     """
@@ -84,14 +95,23 @@ class MetricAverageCallback(keras.callbacks.Callback):
         self.device = device
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        arrays = {name: np.asarray(value) for name, value in (logs or {}).items()}
-        own = {name: value for name, value in arrays.items() if value.dtype.kind in "fiu"}
-        everyone = backend.hvd.allgather_object(own)
-        if logs is None:
-            return
-        for name in dict.fromkeys(name for metrics in everyone for name in metrics):
-            mean = np.mean([metrics[name] for metrics in everyone if name in metrics], axis=0)
-            logs[name] = mean if mean.ndim else float(mean)
+        averages = average_metrics(logs or {})
+        if logs is not None:
+            logs.update(averages)
+
+
+def average_metrics(
+    metrics: dict[str, Any], process_set: ProcessSet = global_process_set
+) -> dict[str, Any]:
+    """The average of each numeric metric that any rank has."""
+    arrays = {name: np.asarray(value) for name, value in metrics.items()}
+    own = {name: value for name, value in arrays.items() if value.dtype.kind in "fiu"}
+    everyone = backend.hvd.allgather_object(own, process_set=process_set)
+    averages = {}
+    for name in dict.fromkeys(name for each in everyone for name in each):
+        mean = np.mean([each[name] for each in everyone if name in each], axis=0)
+        averages[name] = mean if mean.ndim else float(mean)
+    return averages
 
 
 class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):

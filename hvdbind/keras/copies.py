@@ -71,8 +71,9 @@ def keep_distributed(keras: Any) -> None:
     model = keras.Model
     if is_keras_3(keras.optimizers.Optimizer):
         for base in (model, keras.optimizers.Optimizer):
-            base.__reduce__ = _reducing_with_state(base.__reduce__)
-            base.__setstate__ = _setting_state(getattr(base, "__setstate__", None))
+            if base.__reduce__ is not object.__reduce__:  # the first releases copy the attributes
+                base.__reduce__ = _reducing_with_state(base.__reduce__)
+                base.__setstate__ = _setting_state(getattr(base, "__setstate__", None))
     else:
         model.__reduce__ = _reducing_with_attribute(model.__reduce__)
         model.__deepcopy__ = _deep_copying(model.__deepcopy__)

@@ -60,7 +60,7 @@ class Distribution:
         with self.flag("_applying"):
             if self.options.passes > 1:
                 return self.steps.accumulate(
-                    optimizer, grads, variables, apply, lambda: _count_step(optimizer)
+                    optimizer, grads, variables, apply, lambda: _count_pass(optimizer)
                 )
             return apply(self.steps.reduce(optimizer, grads, variables))
 
@@ -89,15 +89,32 @@ def _holds_own_rows(variable_class: type) -> bool:
     return any(base.__name__ == "TrainableWrapper" for base in variable_class.__mro__)
 
 
-def _count_step(optimizer: Any) -> Any:
-    """As in Horovod, a pass that only accumulates still counts as an iteration."""
-    return optimizer.iterations.assign_add(1)
+def _count_pass(optimizer: Any) -> Any:
+    """Horovod counts a pass that only accumulates, and Keras 2 programs have schedules to match.
+
+    Keras 3 has no such programs, and its optimizers take `iterations` for the number of updates.
+    """
+    return None if is_keras_3(optimizer) else optimizer.iterations.assign_add(1)
 
 
 def distribution_of(optimizer: Any) -> Distribution | None:
     """Also looks inside a LossScaleOptimizer."""
     found = getattr(optimizer, "_hvdbind", None)
     return found or getattr(getattr(optimizer, "inner_optimizer", None), "_hvdbind", None)
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    """The compiled optimizer, and then any others that a model keeps, as a GAN does."""
+    held = [getattr(model, "optimizer", None)]
+    for _, value in sorted(vars(model).items()):
+        held += value if isinstance(value, (list, tuple)) else [value]
+    return list(
+        {id(each): each for each in held if hasattr(type(each), "apply_gradients")}.values()
+    )
+
+
+def distributions_of(model: Any) -> list[Distribution]:
+    return list(filter(None, map(distribution_of, optimizers_of(model))))
 
 
 def is_keras_3(optimizer: Any) -> bool:

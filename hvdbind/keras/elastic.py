@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from hvdbind.keras import values
+from hvdbind.common.basics import rank
+from hvdbind.keras import slots
+from hvdbind.keras.distribution import distribution_of, distributions_of
+from hvdbind.keras.holdings import Holdings
 from hvdbind.keras.library import backend, keras
 from hvdbind.training.elastic import ObjectState, State
-from hvdbind.training.variable_state import ModelState
+from hvdbind.training.rounds import abandon_rounds
 
 __all__ = [
     "CommitStateCallback",
@@ -22,7 +26,17 @@ __all__ = [
 run = backend.hvd.elastic.run
 
 
-class KerasState(ModelState):
+class Progress(NamedTuple):
+    """How far a `fit` has come, beyond what the model shows."""
+
+    counters: dict[str, dict[str, Any]]  # those of each callback that monitors a metric
+    steps: int | None  # in an epoch
+    ranks: int
+    batches: int = 0  # that the current epoch has finished
+    interrupted: bool = False
+
+
+class KerasState(ObjectState):
     """The elastic state of a built `model` and its `optimizer`, by default the compiled one.
 
     Each other keyword becomes an attribute, as in ObjectState. Raises ValueError if the model is
@@ -30,17 +44,50 @@ class KerasState(ModelState):
     """
 
     def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
-        super().__init__(backend.hvd.broadcast_object, model, optimizer, **kwargs)
+        if not getattr(model, "built", True):
+            raise ValueError("Model must be built first. Call model.build(input_shape).")
+        self.model, self.optimizer = model, optimizer or model.optimizer
+        self.fit_progress: Progress | None = None
+        # A new worker must have the slots before its first step, to take the others' values.
+        slots.build(self.optimizer, list(model.trainable_variables))
+        super().__init__(backend.hvd.broadcast_object, rank, **kwargs)
+        self._save_model()
 
-    def _variables(self) -> list[Any]:
-        """On JAX, `fit` holds the weights by itself until a callback asks for the model."""
-        asking = keras.callbacks.Callback()
-        asking.set_model(self.model)
-        self.model = asking.model
-        return super()._variables()
+    def _holdings(self, local: Sequence[Any] = ()) -> Holdings:
+        return Holdings(self.model, self.optimizer, local)
 
-    _read = staticmethod(values.read)
-    _write = staticmethod(values.write)
+    def _live_objects(self) -> dict[str, Any]:
+        parts = [*getattr(self.model, "layers", ()), *self.model.variables]
+        named = {f"part {index}": part for index, part in enumerate(parts)}
+        return {**named, "model": self.model, "optimizer": self.optimizer}
+
+    def _save_model(self) -> None:
+        self._saved_model = self._holdings().capture(), self.fit_progress
+
+    def save(self) -> None:
+        self._save_model()
+        super().save()
+
+    def restore(self) -> None:
+        snapshot, self.fit_progress = self._saved_model
+        self._holdings().install(snapshot)
+        abandon_rounds()
+        super().restore()
+
+    def sync(self) -> None:
+        """Gives every rank the state of rank 0, but for the optimizers' local variables."""
+        found = [distribution_of(self.optimizer), *distributions_of(self.model)]
+        shared = self._holdings([v for each in found if each for v in each.local_variables])
+        own = None if rank() else (shared.capture(with_constants=True), self.fit_progress)
+        snapshot, self.fit_progress = self._bcast_object(own)
+        if rank():
+            shared.install(snapshot)
+        self._save_model()
+        super().sync()
+
+    def reset(self) -> None:
+        if self.fit_progress:
+            self.fit_progress = self.fit_progress._replace(interrupted=True)
 
 
 class _StateCallback(keras.callbacks.Callback):
@@ -54,7 +101,7 @@ class _StateCallback(keras.callbacks.Callback):
 class CommitStateCallback(_StateCallback):
     """Commits `state` after every `batches_per_commit` batches and after each epoch.
 
-    List it after UpdateBatchStateCallback and UpdateEpochStateCallback.
+    It runs after the other callbacks, wherever it is listed, so that a commit holds their work.
     """
 
     def __init__(self, state: Any, batches_per_commit: int = 1) -> None:
@@ -68,7 +115,9 @@ class CommitStateCallback(_StateCallback):
         self._batches += 1
         if self._batches == self.batches_per_commit:
             self._batches = 0
-            self.commit()
+            # The last batch is left to the epoch's commit, or a reset would resume an empty epoch.
+            if batch + 1 != (self.params or {}).get("steps"):
+                self.commit()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.commit()
@@ -78,7 +127,10 @@ class CommitStateCallback(_StateCallback):
 
 
 class UpdateBatchStateCallback(_StateCallback):
-    """Keeps the last finished batch in `state.batch`."""
+    """Keeps the last finished batch in `state.batch`.
+
+    With a KerasState, an epoch that a reset has interrupted then goes on after that batch.
+    """
 
     def on_batch_end(self, batch: int, logs: Any = None) -> None:
         self.state.batch = batch

@@ -1,6 +1,7 @@
-"""The changes to Keras itself. Each leaves a model alone unless its optimizer is distributed.
+"""The changes to Keras itself. Each leaves a model alone unless it has our optimizer or callbacks.
 
-They are needed because Keras wraps our optimizer, turns XLA on and copies models without asking it.
+They are needed because Keras wraps our optimizer, turns XLA on and copies models without asking it,
+and because a callback cannot see the others.
 """
 
 from __future__ import annotations
@@ -10,9 +11,10 @@ from itertools import chain
 from typing import Any
 
 from hvdbind.common.caller import warn_caller
-from hvdbind.keras import copies
-from hvdbind.keras.distribution import distribution_of, is_keras_3
+from hvdbind.keras import additions, agreement, copies, loaded, resuming
+from hvdbind.keras.distribution import distribution_of, distributions_of, is_keras_3
 from hvdbind.keras.library import support_for
+from hvdbind.keras.values import steps_per_execution
 from hvdbind.keras.wrapping import Method, applying
 
 
@@ -22,7 +24,7 @@ def adapt_keras(keras: Any) -> None:
     if not is_keras_3(scalers[0]):  # there it is a factory, with a subclass for each optimizer API
         scalers = scalers[0].__subclasses__()
     for scaler in scalers:
-        for name, method in applying(scaler).items():
+        for name, method in applying(scaler, support_for(keras)).items():
             setattr(scaler, name, method)
     if keras.backend.backend() == "jax":
         scalers[0].stateless_apply = _stateless(keras, scalers[0].stateless_apply)
@@ -30,7 +32,42 @@ def adapt_keras(keras: Any) -> None:
     model.make_train_function = _preparing(model.make_train_function, support_for(keras))
     if keras.backend.backend() == "tensorflow" and hasattr(model, "_make_function"):
         model._make_function = _compiling_if_possible(model._make_function)
+    if keras.backend.backend() == "tensorflow":
+        from hvdbind.tensorflow import sync_batch_norm  # which imports TensorFlow
+
+        sync_batch_norm.honour_synchronized(keras.layers.BatchNormalization)
+        model.make_train_function = _synchronizing(
+            model.make_train_function, sync_batch_norm.SynchronizedStep
+        )
+    callbacks = keras.callbacks.CallbackList
+    callbacks.on_train_begin = _arranging(callbacks.on_train_begin)
+    loaded.mark_saved_models(keras)
     copies.keep_distributed(keras)
+
+
+def _arranging(own: Method) -> Method:
+    @functools.wraps(own)
+    def on_train_begin(self: Any, logs: Any = None) -> None:
+        additions.remove_from(self)
+        agreement.arrange(self)
+        resuming.arrange(self)
+        own(self, logs)
+
+    return on_train_begin
+
+
+def _synchronizing(own: Method, synchronized: Method) -> Method:
+    @functools.wraps(own)
+    def make_train_function(self: Any, *args: Any, **kwargs: Any) -> Any:
+        before = self.train_function
+        result = own(self, *args, **kwargs)
+        if self.train_function is before or not (distributions := distributions_of(self)):
+            return result
+        process_set = distributions[0].options.rule.process_set
+        self.train_function = synchronized(self.train_function, process_set)
+        return result and self.train_function  # only Keras 2 returns it
+
+    return make_train_function
 
 
 def _stateless(keras: Any, own: Method) -> Method:
@@ -64,12 +101,14 @@ def _preparing(own: Method, support: Any) -> Method:
     def make_train_function(self: Any, *args: Any, **kwargs: Any) -> Any:
         copies.resume(self)
         distribution = distribution_of(getattr(self, "optimizer", None))
+        if not distribution:
+            loaded.refuse_training_alone(self)
         if distribution and self not in distribution.models:
             distribution.models.add(self)
             self.train_function = None  # one that was traced before the wrapping would train alone
         if distribution and self.train_function is None:
             # A callback cannot broadcast before the end of the first execution.
-            distribution.steps.delay_check(_steps_per_execution(self) - 1)
+            distribution.steps.delay_check(steps_per_execution(self) - 1)
         if _compiles_collectives(self) and (cause := support.jit_obstacle(self)):
             _turn_jit_off(self, cause)
         return own(self, *args, **kwargs)
@@ -96,14 +135,6 @@ def _compiling_if_possible(own: Method) -> Method:
         return function
 
     return make_function
-
-
-def _steps_per_execution(model: Any) -> int:
-    """Keras 2 holds it in a variable."""
-    steps = getattr(model, "_steps_per_execution", None)
-    if steps is None:
-        steps = getattr(model, "steps_per_execution", None) or 1
-    return int(steps.numpy() if hasattr(steps, "numpy") else steps)
 
 
 def _turn_jit_off(model: Any, cause: str) -> None:

@@ -6,7 +6,8 @@ from typing import Any, Callable
 
 from hvdbind.common.basics import rank, size
 from hvdbind.keras.library import keras
-from hvdbind.keras.values import read, velocities_of, write
+from hvdbind.keras.slots import velocities_of
+from hvdbind.keras.values import read, write
 
 
 class LearningRateScheduleCallback(keras.callbacks.Callback):

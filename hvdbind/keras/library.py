@@ -7,6 +7,7 @@ from typing import Any
 
 from hvdbind.bootstrap import settings
 from hvdbind.common.extension import check_extension
+from hvdbind.contract.framework import Framework
 
 BACKENDS = ("tensorflow", "torch", "jax")
 
@@ -39,3 +40,5 @@ def support_for(keras: Any) -> Any:
 
 keras = _import_keras()
 backend = support_for(keras)
+_name = keras.backend.backend()
+framework: Framework = getattr(importlib.import_module(f"hvdbind.{_name}.adapter"), _name.upper())

@@ -19,7 +19,22 @@ from hvdbind.training.buckets import reduce_in_buckets
 from hvdbind.training.replica_steps import distinct_names
 from hvdbind.training.rules import LocalVariables, Options
 
-__all__ = ["Steps", "as_tensor", "broadcast_variables", "evaluate", "hvd", "jit_obstacle"]
+__all__ = [
+    "OPTIMIZER_METHODS",
+    "Steps",
+    "as_tensor",
+    "broadcast_variables",
+    "evaluate",
+    "hvd",
+    "jit_obstacle",
+    "wrap_method",
+]
+
+OPTIMIZER_METHODS: dict[str, Callable[..., Any]] = {}
+
+
+def wrap_method(wrapping: Callable[[Any], Any], own: Callable[..., Any]) -> Any:
+    return wrapping(own)
 
 
 class Steps:

@@ -13,13 +13,29 @@ import hvdbind.torch as hvd
 from hvdbind.common.collectives import run
 from hvdbind.common.compression import compressed
 from hvdbind.torch.adapter import TORCH
+from hvdbind.torch.replica import checksum
 from hvdbind.training.buckets import reduce_in_buckets
 from hvdbind.training.replica_steps import StepCheck, distinct_names
-from hvdbind.training.replicas import WIDTH, Replica, checksum
+from hvdbind.training.replicas import WIDTH, Replica
 from hvdbind.training.rounds import accumulators
 from hvdbind.training.rules import LocalVariables, Options
 
-__all__ = ["Steps", "as_tensor", "broadcast_variables", "evaluate", "hvd", "jit_obstacle"]
+__all__ = [
+    "OPTIMIZER_METHODS",
+    "Steps",
+    "as_tensor",
+    "broadcast_variables",
+    "evaluate",
+    "hvd",
+    "jit_obstacle",
+    "wrap_method",
+]
+
+OPTIMIZER_METHODS: dict[str, Callable[..., Any]] = {}
+
+
+def wrap_method(wrapping: Callable[[Any], Any], own: Callable[..., Any]) -> Any:
+    return wrapping(own)
 
 
 class Steps:
@@ -85,10 +101,9 @@ class Steps:
 
 def _measure(optimizer: Any, variables: list[Any]) -> Replica:
     names = distinct_names([variable.path for variable in variables])
-    octets = (v.value.detach().cpu().contiguous().view(-1).view(torch.uint8) for v in variables)
     rate = getattr(optimizer, "learning_rate", None)
     rates = [] if rate is None else as_tensor(rate).detach().flatten().tolist()
-    return Replica(list(map(checksum, names, octets)), rates)
+    return Replica([checksum(name, v.value) for name, v in zip(names, variables)], rates)
 
 
 def _dense(grad: Tensor | None, variable: Any) -> Tensor:

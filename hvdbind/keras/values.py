@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from hvdbind.keras.library import keras
-from hvdbind.training.variable_state import variables_of
 
 _IS_KERAS_2 = hasattr(keras.backend, "set_value")
 
@@ -16,6 +17,12 @@ def read(variable: Any) -> Any:
     )
 
 
+def copy_of(variable: Any) -> Any:
+    """What `read` gives may share the variable's memory."""
+    value = read(variable)
+    return np.array(value, object if isinstance(value, bytes) else None)
+
+
 def write(variable: Any, value: Any) -> None:
     if _IS_KERAS_2:
         keras.backend.set_value(variable, value)
@@ -23,10 +30,9 @@ def write(variable: Any, value: Any) -> None:
         variable.assign(value)
 
 
-def velocities_of(optimizer: Any) -> list[Any]:
-    """The momentum buffers of SGD or RMSprop."""
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    if hasattr(optimizer, "get_slot_names"):
-        return [v for v in variables_of(optimizer) if v.name.endswith("/momentum:0")]
-    buffers = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", ())
-    return list(buffers) if getattr(optimizer, "momentum", 0) else []
+def steps_per_execution(model: Any) -> int:
+    """Keras 2 holds it in a variable."""
+    steps = getattr(model, "_steps_per_execution", None)
+    if steps is None:
+        steps = getattr(model, "steps_per_execution", None) or 1
+    return int(steps.numpy() if hasattr(steps, "numpy") else steps)

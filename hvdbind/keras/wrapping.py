@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any, Callable
 
+from hvdbind.contract.errors import HostsUpdatedInterrupt
 from hvdbind.keras.distribution import Distribution, distribution_of, is_keras_3
 from hvdbind.keras.library import package_of, support_for
 from hvdbind.training.rules import Options
@@ -16,7 +18,7 @@ _COMPUTING = ("compute_gradients", "_compute_gradients", "get_gradients")
 
 def wrap(optimizer: Any, options: Options) -> Distribution:
     base = vars(type(optimizer)).get("_hvdbind_base", type(optimizer))
-    optimizer.__class__ = _subclass(base, options)
+    optimizer.__class__ = _subclass(base, options, support_for(package_of(optimizer)))
     return _attach(optimizer, options)
 
 
@@ -29,7 +31,7 @@ def _attach(optimizer: Any, options: Options) -> Distribution:
     return distribution
 
 
-def _subclass(base: Any, options: Options) -> type:
+def _subclass(base: Any, options: Options, support: Any) -> type:
     """It passes for its base, so that a saved model loads where hvdbind is not installed."""
 
     @functools.wraps(base.__init__)
@@ -53,11 +55,16 @@ def _subclass(base: Any, options: Options) -> type:
         "__qualname__": base.__qualname__,
         "_hvdbind_base": base,
         "register_local_var": _register_local_var,
-        **applying(base),
+        **support.OPTIMIZER_METHODS,
+        **applying(base, support),
     }
-    if not is_keras_3(base):
-        members["minimize"] = _minimizing(base.minimize)
-        members.update({n: _computing(getattr(base, n), n) for n in _COMPUTING if hasattr(base, n)})
+    if is_keras_3(base):
+        members["finalize_variable_values"] = _finalizing(base.finalize_variable_values)
+    else:
+        members["minimize"] = support.wrap_method(_minimizing, base.minimize)
+        for name in filter(functools.partial(hasattr, base), _COMPUTING):
+            computing = functools.partial(_computing, name=name)
+            members[name] = support.wrap_method(computing, getattr(base, name))
     return type(base.__name__, (base,), members)
 
 
@@ -76,10 +83,13 @@ def _name_of_apply(optimizer: Any) -> str:
     return "apply" if is_keras_3(optimizer) else "apply_gradients"
 
 
-def applying(base: Any) -> dict[str, Method]:
+def applying(base: Any, support: Any) -> dict[str, Method]:
     name = _name_of_apply(base)
-    own = getattr(base, name)
-    return {name: functools.wraps(own)(_reducing(name, own))}
+
+    def wrapping(own: Method) -> Method:
+        return functools.wraps(own)(_reducing(name, own))
+
+    return {name: support.wrap_method(wrapping, getattr(base, name))}
 
 
 def _reducing(name: str, own: Method) -> Method:
@@ -115,6 +125,20 @@ def _computing(own: Method, name: str) -> Method:
         return list(zip(self._hvdbind.computed(self, grads, variables), variables))
 
     return functools.wraps(own)(get_gradients if name == "get_gradients" else compute_gradients)
+
+
+def _finalizing(own: Method) -> Method:
+    """At the end of `fit`, the weights give way to their moving average."""
+
+    @functools.wraps(own)
+    def finalize_variable_values(self: Any, var_list: Any) -> None:
+        # On JAX, Keras also does this for a `fit` that is interrupted, and that will go on.
+        goes_on = isinstance(sys.exc_info()[1], HostsUpdatedInterrupt)
+        average_is_unset = self._hvdbind.options.passes > 1 and not self.iterations.numpy()
+        if not (goes_on or average_is_unset):
+            own(self, var_list)
+
+    return finalize_variable_values
 
 
 def _minimizing(own: Method) -> Method:

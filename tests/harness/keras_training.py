@@ -22,6 +22,18 @@ def make_model(seed=0, dtype=None):
     return model
 
 
+def compiled(optimizer, model=None, loss="mse"):
+    model = model or make_model()
+    keras, _ = library()
+    # Tracing would take longer than training, but JAX compiles each op of an eager step.
+    model.compile(optimizer, loss, run_eagerly=keras.backend.backend() != "jax")
+    return model
+
+
+def rate_of(model):
+    return float(model.optimizer.learning_rate.numpy())
+
+
 def data(ranks):
     """Each batch has a part from each of the ranks."""
     parts = [np.random.default_rng(rank).normal(size=(STEPS, BATCH, 6)) for rank in ranks]
@@ -40,7 +52,6 @@ def assert_same_weights(model, reference, tolerance=1e-5):
 
 
 def one_process(hvd, optimizer, **options):
-    reference = make_model()
-    reference.compile(optimizer, "mse")
+    reference = compiled(optimizer)
     fit(reference, range(hvd.size()), **options)
     return reference

@@ -1,4 +1,4 @@
-"""Opens what test_saved.py has just saved, and then what the first release stored."""
+"""Opens what test_saved.py has just saved, and then what earlier releases stored."""
 
 import pickle
 import sys
@@ -30,8 +30,9 @@ if not is_3 and keras.__name__ != "tf_keras":
     sys.exit()  # Keras 2.15 cannot open the files of a later Keras
 
 for model in [
-    keras.models.load_model(STORED / f"trained{version}.keras"),
-    unpickle(STORED / f"trained{version}.pickle"),
+    opening(folder / f"trained{version}{suffix}")
+    for folder in (STORED, STORED.parent.with_name("v2") / "keras")
+    for opening, suffix in [(keras.models.load_model, ".keras"), (unpickle, ".pickle")]
 ]:
     assert model.get_weights()[0].item() == -1.25
     assert (model.optimizer.iterations.numpy(), model.optimizer.variables[-1].numpy()) == (2, -0.75)

@@ -9,6 +9,7 @@ from harness.keras_training import (
     BATCH,
     STEPS,
     assert_same_weights,
+    compiled,
     data,
     fit,
     library,
@@ -55,13 +56,83 @@ def test_a_variable_may_come_twice_with_different_gradients(hvd):
 
 
 def test_local_passes_and_the_broadcast_callback(hvd):
-    keras, _ = library()
+    keras, is_3 = library()
     model, options = make_model(seed=hvd.rank()), {"average_aggregated_gradients": True}
     optimizer = keras.optimizers.SGD(0.1, 0.9)
     model.compile(hvd.DistributedOptimizer(optimizer, backward_passes_per_step=2, **options), "mse")
     fit(model, [hvd.rank()], callbacks=[hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
     assert_same_weights(model, one_process(hvd, keras.optimizers.SGD(0.1, 0.9), batches_per_step=2))
-    assert int(np.asarray(optimizer.iterations)) == STEPS
+    assert optimizer.iterations.numpy() == (
+        STEPS // 2 if is_3 else STEPS
+    )  # the second as in Horovod
+
+
+def test_local_passes_make_one_step_for_all_that_counts_steps(hvd):
+    keras, is_3 = library()
+    if not is_3:
+        pytest.skip("this Keras counts passes, as in Horovod")
+
+    def make_optimizer(wrap):
+        rate = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
+        adam = keras.optimizers.AdamW(rate, 0.1, use_ema=True, ema_overwrite_frequency=3)
+        return keras.mixed_precision.LossScaleOptimizer(wrap(adam), dynamic_growth_steps=2)
+
+    options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
+    model = compiled(make_optimizer(lambda adam: hvd.DistributedOptimizer(adam, **options)))
+    fit(model, [hvd.rank()], epochs=2)
+    alone = one_process(hvd, make_optimizer(lambda adam: adam), batches_per_step=2, epochs=2)
+    assert_same_weights(model, alone)
+    assert model.optimizer.dynamic_scale.numpy() == 2**17
+
+
+def test_a_fit_that_ends_before_its_first_step_keeps_its_weights(hvd):
+    sgd = library()[0].optimizers.SGD(0.1, use_ema=True)
+    model = compiled(hvd.DistributedOptimizer(sgd, backward_passes_per_step=2))
+    model.optimizer.build(model.trainable_variables)
+    fit(model, [hvd.rank()], STEPS)
+    assert_same_weights(model, make_model(), 0)
+
+
+def normalizing(synchronized):
+    keras, _ = library()
+    if keras.backend.backend() != "tensorflow":
+        pytest.skip("Keras synchronizes only on TensorFlow")
+    norm = keras.layers.BatchNormalization(momentum=0.5, synchronized=synchronized)
+    return keras.Sequential([keras.Input([4]), make_model(), norm])
+
+
+def test_a_synchronized_batch_norm_takes_its_statistics_over_all_ranks(hvd):
+    keras, _ = library()
+    model, alone = normalizing(True), compiled(keras.optimizers.SGD(0.1), normalizing(False))
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+    if hvd.rank() == 0:  # neither of these involves the other ranks
+        fit(compiled(keras.optimizers.SGD(0.1), normalizing(True)), [0], STEPS)
+        weights = model.get_weights()
+        model(data([0])[0], training=True)
+        model.set_weights(weights)
+    fit(model, [hvd.rank()])
+    fit(alone, range(hvd.size()))
+    assert_same_weights(model, alone, 1e-4)
+
+
+@pytest.mark.min_ranks(2)
+def test_a_loop_that_cannot_synchronize_a_batch_norm_says_so(hvd):
+    model = normalizing(True)
+    import tensorflow as tf
+
+    optimizer = hvd.DistributedOptimizer(library()[0].optimizers.SGD(0.1))
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = model(data([hvd.rank()])[0], training=True) ** 3
+        weights = model.trainable_weights
+        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
+
+    with pytest.raises(ValueError, match=r"hvd\.SyncBatchNormalization"):
+        step()
+    model.layers[-1].synchronized = False
+    step()
+    assert optimizer.iterations.numpy() == 1
 
 
 @checking("error")

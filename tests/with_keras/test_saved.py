@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 
 from harness.examples import run_example
 from harness.inputs import process_sets, total
-from harness.keras_training import assert_same_weights, data, library, make_model
+from harness.keras_training import assert_same_weights, compiled, data, library, make_model
 from harness.programs import TIME_LIMIT
 
 COPIERS = {
@@ -21,10 +22,11 @@ COPIERS = {
 }
 
 
-def compiled(optimizer, model=None):
-    model = model or make_model()
-    model.compile(optimizer, "mse", run_eagerly=True)  # tracing would take longer than training
-    return model
+def stored(release, stem, suffix):
+    keras, is_3 = library()
+    if not is_3 and keras.__name__ != "tf_keras":
+        pytest.skip("Keras 2.15 cannot open the files of a later Keras")
+    return Path(__file__).parent.parent / f"stored/{release}/keras/{stem}{3 if is_3 else 2}{suffix}"
 
 
 def clone(model):
@@ -91,6 +93,52 @@ def test_a_copy_that_has_lost_its_local_variables_says_so(hvd):
     copied = copy.deepcopy(hvd.PartialDistributedOptimizer(sgd, local_layers=model.layers[-1]))
     with pytest.raises(ValueError, match="register_local_var"):
         compiled(copied, model).train_on_batch(*data([hvd.rank()]))
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".h5", ""])
+def test_a_model_that_keras_itself_has_opened_does_not_train_alone(hvd, suffix):
+    keras, is_3 = library()
+    if is_3 and suffix != ".keras":
+        pytest.skip("this Keras cannot go on training from the older formats")
+    batch, path = data([hvd.rank()]), f"opened{hvd.rank()}{suffix}"
+
+    def reopened(optimizer):
+        compiled(optimizer, loss=keras.losses.MeanSquaredError()).save(path)
+        model = keras.models.load_model(path)
+        model.run_eagerly = True
+        return model
+
+    reopened(keras.optimizers.SGD(0.1)).train_on_batch(*batch)
+    model = reopened(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)))
+    model.test_on_batch(*batch)
+    model.predict_on_batch(batch[0])
+    with pytest.raises(ValueError, match=r"hvd\.load_model") if hvd.size() > 1 else nullcontext():
+        copy.deepcopy(model).fit(*batch, verbose=0)
+    hvd.DistributedOptimizer(model.optimizer)
+    model.train_on_batch(*batch)
+    reference = compiled(keras.optimizers.SGD(0.1))
+    reference.train_on_batch(*data(range(hvd.size())))
+    assert_same_weights(model, reference)
+    compiled(keras.optimizers.SGD(0.1), keras.models.load_model(path)).train_on_batch(*batch)
+
+
+@pytest.mark.min_ranks(2)
+@pytest.mark.parametrize("release", ["v1", "v2"])
+def test_nor_does_one_that_an_earlier_release_has_saved(hvd, release):
+    model = library()[0].models.load_model(stored(release, "trained", ".keras"))
+    with pytest.raises(ValueError, match=r"hvd\.load_model"):
+        model.fit(np.ones((1, 1)), np.ones((1, 1)), verbose=0)
+
+
+def test_pickles_of_an_earlier_release_go_on_with_their_state_and_their_sum(hvd):
+    batch = np.full((1, 1), hvd.rank() + 1.0), np.full((1, 1), -99.0)
+    model = pickle.loads(stored("v2", "trained", ".pickle").read_bytes())
+    model.train_on_batch(*batch)
+    assert model.get_weights()[0].item() == (weight := -1.25 - 0.375 - total(hvd) / 2)
+    if library()[1]:
+        optimizer = pickle.loads(stored("v2", "optimizer", ".pickle").read_bytes())
+        compiled(optimizer, model, "mae").train_on_batch(*batch)
+        assert model.get_weights()[0].item() == weight - total(hvd) / 2
 
 
 def test_a_new_process_opens_the_examples_model_and_those_of_the_first_release(hvd):
