@@ -11,7 +11,7 @@ import ctypes
 import os
 from collections.abc import Sequence
 from functools import cache, wraps
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import tensorflow as tf
 
@@ -24,6 +24,7 @@ from hvdbind.xla import ffi
 _VERSIONS = KNOWN_INTERNALS["tensorflow"]
 _IS_SUPPORTED = tf.__version__ in _VERSIONS
 _LIBRARY, _GET_API = "libtensorflow_cc.so.2", "_ZN3xla3ffi12GetXlaFfiApiEv"
+_LACKS_API = f"XLA cannot call hvdbind in this build of TensorFlow {tf.__version__}"
 _MODULE_VERSION = 9
 _ELEMENTS = {
     "bool": "i1",
@@ -50,20 +51,23 @@ def obstacle() -> str | None:
         return "a TF1 graph does not keep compiled collectives in order"
     if not _IS_SUPPORTED:
         return f"hvdbind's collectives for XLA need TensorFlow {_VERSIONS}, not {tf.__version__}"
-    if not _register():
-        return f"this build of TensorFlow {tf.__version__} does not let XLA call hvdbind"
-    return None
+    return None if _find_api() else _LACKS_API
 
 
 @cache
-def _register() -> bool:
+def _find_api() -> Callable[[], int] | None:
     try:
-        get_api = ctypes.CFUNCTYPE(ctypes.c_void_p)(
-            (_GET_API, ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD))
-        )
+        library = ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD)
+        return ctypes.CFUNCTYPE(ctypes.c_void_p)((_GET_API, library))
     except (OSError, AttributeError):
-        return False
-    return ffi.register_handler(get_api(), b"Host")
+        return None
+
+
+@cache
+def _register() -> None:
+    get_api = _find_api()
+    if not (get_api and ffi.register_handler(get_api(), b"Host")):
+        raise RuntimeError(f"{_LACKS_API}. Install the official one.")
 
 
 def _register_on_loading() -> None:
@@ -74,7 +78,8 @@ def _register_on_loading() -> None:
 
     @wraps(load)
     def load_and_register(library: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(_calls_us(node) for function in library.function for node in function.node_def):
+        nodes = (node for function in library.function for node in function.node_def)
+        if any(map(_calls_us, nodes)) and _find_api():
             _register()
         return load(library, *args, **kwargs)
 
@@ -88,6 +93,7 @@ def _calls_us(node: Any) -> bool:
 def call(instruction: str, operands: Sequence[Tensor], results: Sequence[Result]) -> list[Tensor]:
     from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_call_module
 
+    _register()
     fence, results = naming.token(*naming.FENCE), [Result(tf.bool, ()), *results]
     specs = [tf.TensorSpec(list(map(_if_known, shape)), dtype) for dtype, shape in results]
     # A module learns sizes only from the shapes of its arguments, so these carry the unknown ones.

@@ -25,13 +25,13 @@ def blocking_collectives(hvd, own):
     hvd.barrier()
     return [
         hvd.allreduce(own, op=hvd.Sum),
-        *hvd.grouped_allreduce([own, own * 3]),
+        hvd.grouped_allreduce([own, own * 3])[1],
         hvd.allgather(own),
-        *hvd.grouped_allgather([own[:1]]),
+        hvd.grouped_allgather([own, own[:1]])[1],
         hvd.broadcast(own, 1),
         hvd.alltoall(own),
         hvd.reducescatter(own, op=hvd.Sum),
-        *hvd.grouped_reducescatter([own], op=hvd.Average),
+        hvd.grouped_reducescatter([own * 3, own], op=hvd.Average)[1],
     ]
 
 
@@ -39,7 +39,6 @@ def check_blocking(hvd, results):
     total, half = _FIRST + _SECOND, slice(2 * hvd.rank(), 2 * hvd.rank() + 2)
     expected = [
         total,
-        total / 2,
         total * 1.5,
         np.concatenate(_INPUTS),
         _INPUTS[:, 0],

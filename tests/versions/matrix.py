@@ -16,7 +16,7 @@ JAX_MINORS = range(10, 13)
 _TORCH_FROM_PYPI = (2, 11, 15, 16)
 _TORCH_WITH_MKL = (12, 14)
 _KERAS_NEEDS = (
-    "absl-py", "h5py", "markdown-it-py", "mdurl", "ml-dtypes", "namex", "optree", "packaging",
+    "absl-py", "h5py", "markdown-it-py", "mdurl", "namex", "optree", "packaging",
     "pygments", "rich",
 )  # fmt: skip
 
@@ -84,8 +84,8 @@ def _keras_rows():
     for minor in KERAS_MINORS:
         tensorflow = 16 if minor < 5 else 18 if minor < 14 else TENSORFLOW_MINORS[-1]
         yield _keras_row(minor, _tensorflow(tensorflow), IN_GRAPH if minor >= 7 else TURNED_OFF)
-    yield _keras_row(0, _torch(1), TURNED_OFF, (*_KERAS_NEEDS, "dm-tree"))
-    yield _keras_row(KERAS_MINORS[-1], _torch(13), TURNED_OFF, _KERAS_NEEDS)
+    yield _keras_row(0, _torch(1), TURNED_OFF, (*_KERAS_NEEDS, "dm-tree", "ml-dtypes<0.5"))
+    yield _keras_row(KERAS_MINORS[-1], _torch(13), TURNED_OFF, (*_KERAS_NEEDS, "ml-dtypes"))
     yield _keras_row(KERAS_MINORS[-1], _jax(JAX_MINORS[-1]), IN_GRAPH)
 
 

@@ -44,6 +44,22 @@ def check_graph(own, jit_compile):
     checks.check_gradient(gradient)
 
 
+def check_order():
+    """Each rank has work before another op, and ignores the result that its peer uses."""
+
+    def late(value):
+        matrix = tf.fill([64, 64], value)
+        return value + tf.cast(tf.reduce_max(tf.tanh(matrix @ matrix @ matrix)) > 2, tf.float32)
+
+    @tf.function(jit_compile=True, autograph=False)
+    def run(own):
+        values = [late(own), own * 10] if hvd.rank() else [own, late(own * 10)]
+        return [hvd.allreduce(value, op=hvd.Sum) for value in values][hvd.rank()]
+
+    for _ in range(5):
+        checks.same(run(tf.constant(hvd.rank() + 1.0)), [3, 30][hvd.rank()])
+
+
 def check_training(jit_compile):
     features, targets, first = checks.own_problem(hvd)
     weights = tf.Variable(first)
@@ -68,6 +84,7 @@ def check():
     refusal = check_saved()
     if not refusal:
         check_graph(own, jit_compile=True)
+        check_order()
     check_training(jit_compile=not refusal)
     keras_fit.check_training(hvd_keras, tf.keras, jit_compile=False)
     keras = sys.modules[tf.keras.Model.__module__.split(".")[0]]
