@@ -165,7 +165,7 @@ def check(
         validation.check_reduction(kind, specs, op, prescale, postscale)
     return Submission(
         framework, kind, members, name, named, tuple(tensors), specs, in_place,
-        int(op), prescale, postscale, root, splits, call.hints,
+        int(op), prescale, postscale, root, splits, call.hints, structure=call.structure,
     )  # fmt: skip
 
 

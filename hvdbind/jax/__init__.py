@@ -10,9 +10,10 @@ from hvdbind.common.handles import poll, synchronize
 from hvdbind.jax import elastic
 from hvdbind.jax.compression import Compression
 from hvdbind.jax.directed import ops as _directed
-from hvdbind.jax.mpi_ops import broadcast_parameters, join
+from hvdbind.jax.mpi_ops import join
 from hvdbind.jax.mpi_ops import ops as _ops
 from hvdbind.jax.optimizer import DistributedOptimizer
+from hvdbind.jax.parameters import broadcast_parameters
 
 allreduce = _ops.allreduce
 allreduce_ = _ops.allreduce_

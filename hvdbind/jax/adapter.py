@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from hvdbind.common.host_arrays import Array, HostArrays
 from hvdbind.contract.framework import Spec, Tensor
@@ -61,10 +62,22 @@ def _would_wrap(values: Array) -> bool:
 
 
 def to_devices(results: Sequence[Array], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Each result goes where its input was put, if that was one device."""
-    return [jax.device_put(result, _device(like)) for result, like in zip_longest(results, inputs)]
+    """Each result gets the sharding of its input, if that was put somewhere."""
+    pairs = zip_longest(results, inputs)
+    return [put(result, sharding_of(like)) for result, like in pairs]
 
 
-def _device(array: Any) -> Any:
-    devices = array.devices() if getattr(array, "committed", False) else ()
-    return next(iter(devices)) if len(devices) == 1 else None
+def sharding_of(value: Any) -> Any:
+    """None for what JAX is free to move."""
+    is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return value.sharding if is_concrete and value.committed else None
+
+
+def put(array: Any, sharding: Any) -> Tensor:
+    """An array whose rows no longer divide among the devices is put whole on each of them."""
+    if isinstance(sharding, NamedSharding):
+        try:
+            sharding.shard_shape(array.shape)
+        except ValueError:
+            sharding = sharding.update(spec=PartitionSpec(None, *sharding.spec[1:]))
+    return jax.device_put(array, sharding)

@@ -27,7 +27,7 @@ class _JaxOps(DirectedOps[Tensor]):
         return tracers[0].to_concrete_value() if tracers else values[0]
 
     def _give(self, result: Any, like: Any) -> Tensor:
-        return to_devices([result], [None if isinstance(like, jax.core.Tracer) else like])[0]
+        return to_devices([result], [like])[0]
 
     def _sending(self, tensor: Any) -> None:
         """The receiver's trace knows nothing of this one, so it could not object."""

@@ -1,14 +1,16 @@
-"""Elastic training for JAX. An `ObjectState` holds pytrees of arrays."""
+"""Elastic training for JAX."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Callable, TypeVar
 
 import jax
 
 from hvdbind.common import basics
+from hvdbind.jax import trees
+from hvdbind.jax.adapter import put, sharding_of
 from hvdbind.jax.mpi_ops import ops
 from hvdbind.training import elastic
 from hvdbind.training.elastic import ObjectState, State
@@ -20,10 +22,78 @@ T = TypeVar("T")
 
 
 class JaxState(ObjectState):
-    """Each keyword becomes an attribute, which may be a pytree or any other picklable value."""
+    """Each keyword becomes an attribute, which may be a pytree or any other picklable value.
+
+    An array keeps its sharding. A `jax.Ref` or a Flax NNX variable is restored in place, so the
+    program's own references to a model stay good.
+    """
+
+    # A state that version 0.1 has pickled has none of these.
+    _cells: Mapping[str, Any] = {}
+    _contents: Mapping[str, Any] = {}  # of the cells. It is saved as one more keyword.
+    _cell_shardings: Mapping[str, Any] = {}
+    _shardings: Mapping[str, Mapping[str, Any]] = {}
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(ops.broadcast_object, basics.rank, **kwargs)
+        self._survey(kwargs)
+        super().__init__(ops.broadcast_object, basics.rank, _contents=self._contents, **kwargs)
+
+    def save(self) -> None:
+        self._survey(self._values())
+        super().save()
+
+    def restore(self) -> None:
+        super().restore()
+        self._put_back()
+
+    def sync(self) -> None:
+        self._survey(self._values())
+        super().sync()
+        self._put_back()
+
+    def _live_objects(self) -> dict[str, Any]:
+        return dict(self._cells)
+
+    def _values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._names if name != "_contents"}
+
+    def _survey(self, values: dict[str, Any]) -> None:
+        """Notes what a pickle would lose: which cell each value is in, and on which devices."""
+        leaves = {
+            name + path: leaf
+            for name, value in values.items()
+            for path, leaf in _named_leaves(value).items()
+        }
+        self._cells = {path: leaf for path, leaf in leaves.items() if trees.is_cell(leaf)}
+        self._contents = trees.read(self._cells)
+        self._shardings = {name: _shardings_in(value) for name, value in values.items()}
+        self._cell_shardings = _shardings_in(self._contents)
+
+    def _put_back(self) -> None:
+        for path, contents in _placed(self._contents, self._cell_shardings).items():
+            trees.write(self._cells[path], contents)
+        for name, value in self._values().items():
+            setattr(self, name, _placed(value, self._shardings.get(name, {})))
+
+
+def _named_leaves(value: Any) -> dict[str, Any]:
+    try:
+        return trees.named_leaves(value, trees.is_cell)
+    except ValueError:  # JAX takes no dict whose keys it cannot sort
+        return {}
+
+
+def _shardings_in(value: Any) -> dict[str, Any]:
+    shardings = {path: sharding_of(leaf) for path, leaf in _named_leaves(value).items()}
+    return {path: sharding for path, sharding in shardings.items() if sharding}
+
+
+def _placed(value: Any, shardings: Mapping[str, Any]) -> Any:
+    def place(path: Any, leaf: Any) -> Any:
+        sharding = shardings.get(jax.tree_util.keystr(path))
+        return put(leaf, sharding) if sharding and isinstance(leaf, jax.Array) else leaf
+
+    return jax.tree.map_with_path(place, value, is_leaf=trees.is_cell) if shardings else value
 
 
 def run(func: Callable[..., T]) -> Callable[..., T]:

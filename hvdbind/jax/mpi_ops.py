@@ -15,7 +15,6 @@ from hvdbind.common.api import Collectives
 from hvdbind.common.collectives import Call
 from hvdbind.common.compression import compressed
 from hvdbind.common.handles import Collecting
-from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.contract.engine import Handle
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import ALLTOALL, BARRIER
@@ -23,12 +22,15 @@ from hvdbind.jax import primitive
 from hvdbind.jax.adapter import JAX, as_array, to_devices
 from hvdbind.jax.compression import Compression
 from hvdbind.jax.internals import is_tracing
+from hvdbind.jax.trees import outline
 
 
 def apply_to_leaves(call: Call, tree: Any, compression: Any = Compression.none) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     if not leaves:
         return tree
+    is_single = isinstance(tree, list) and len(tree) == 1  # as an op that is not grouped passes it
+    call = call._replace(structure=outline(tree[0] if is_single else tree))
     arrays = list(map(as_array, leaves))
     return structure.unflatten(compressed(compression, lambda a: primitive.apply(call, a), arrays))
 
@@ -78,32 +80,6 @@ def join(device: int = -1) -> int:
     """Blocks until every rank has joined, and returns the last one. `device` has no effect."""
     _refuse_tracing("join()", "Call it after the training loop.")
     return collectives.join()
-
-
-def broadcast_parameters(
-    params: Any, root_rank: int = 0, process_set: ProcessSet = global_process_set
-) -> Any:
-    """Returns the pytree that `params` is on `root_rank`, such as a model's or an optimizer's.
-
-    Every member of `process_set` passes the same structure. The errors are those of `broadcast`.
-    """
-    leaves, structure = jax.tree.flatten(params)
-    shared = ops.broadcast(list(map(_key_data, leaves)), root_rank, process_set=process_set)
-    return structure.unflatten(map(_like, shared, leaves))
-
-
-def _is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-
-
-def _key_data(value: Any) -> Any:
-    return jax.random.key_data(value) if _is_key(value) else value
-
-
-def _like(data: Tensor, original: Any) -> Any:
-    if _is_key(original):
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(original))
-    return data
 
 
 ops = _JaxCollectives(JAX)

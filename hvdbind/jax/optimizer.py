@@ -8,12 +8,15 @@ from typing import Any, Callable, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from hvdbind.common.collectives import Call
 from hvdbind.common.process_sets import ProcessSet, global_process_set
-from hvdbind.contract.ops import Adasum, Average
+from hvdbind.contract.ops import ALLREDUCE, Adasum, Average, Sum
 from hvdbind.jax.compression import Compression
 from hvdbind.jax.internals import is_tracing
 from hvdbind.jax.mpi_ops import apply_to_leaves
+from hvdbind.jax.nesting import Nesting, is_probing
 from hvdbind.jax.replicas import Checker
+from hvdbind.jax.trees import is_numeric, read
 from hvdbind.training.rules import GradientRule, check_passes
 
 
@@ -36,6 +39,9 @@ def DistributedOptimizer(
 ) -> Any:
     """An optax transformation that reduces the gradients over the ranks, and then runs `optimizer`.
 
+    Wrap the outermost optimizer, so that clipping and checks for NaN see the reduced gradients.
+    `update` raises ValueError inside an optax transformation that would act on this rank's own.
+
     With `backward_passes_per_step`, that many calls of `update` add up their gradients, and all but
     the last return zeros. Adasum combines the ranks' updates and not their gradients. `update`
     checks the replicas if it is given the parameters.
@@ -50,8 +56,10 @@ def DistributedOptimizer(
     """
     import optax  # which only this function needs
 
-    if not isinstance(optimizer, optax.GradientTransformation):
+    if not all(callable(getattr(optimizer, method, None)) for method in ("init", "update")):
         raise TypeError(f"Expected an optax optimizer, not {type(optimizer).__name__}.")
+    if not isinstance(optimizer, optax.GradientTransformation):  # such as MultiSteps
+        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     rule = GradientRule(op, gradient_predivide_factor, process_set, compression, False).check()
     steps: Any = _Reducing(optax.with_extra_args_support(optimizer), rule)
     if check_passes(backward_passes_per_step) > 1:
@@ -65,24 +73,42 @@ class _Reducing:
         self._inner = inner
         self._rule = rule
         self._checker = Checker(rule.process_set)
+        self._nesting = Nesting()
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        if is_probing.get():  # what we return is the same on every rank, as a constant is
+            return _zeros(updates), state
         if not self._rule.is_shared():
             return self._inner.update(updates, state, params, **extra)
-        if named := jax.tree.leaves_with_path(params):
-            paths, values = zip(*named)
-            names = [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
-            self._checker.check([name or "params" for name in names], values)
+        self._nesting.check(updates)
+        self._check_replicas(params)
         if self._rule.op == Adasum:
             updates, state = self._inner.update(updates, state, params, **extra)
             return self._reduce(updates), state
         # A line search or a plateau must see the same loss on every rank.
-        shares = {"value": self._reduce_loss, "grad": self._reduce, "value_fn": self._share_loss}
-        extra.update({key: share(extra[key]) for key, share in shares.items() if key in extra})
+        shares: dict[str, Callable[[Any], Any]] = {
+            "value": self._reduce_loss,
+            "grad": self._reduce,
+            "value_fn": self._share_loss,
+            "grad_fn": self._share_gradient,
+            "obj_fn": self._share_curvature,
+        }
+        for key, share in shares.items():
+            if extra.get(key) is not None:
+                extra[key] = share(extra[key])
         return self._inner.update(self._reduce(updates), state, params, **extra)
 
+    def _check_replicas(self, params: Any) -> None:
+        if named := [pair for pair in jax.tree.leaves_with_path(params) if is_numeric(pair[1])]:
+            paths, values = zip(*named)
+            names = [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
+            self._checker.check([name or "params" for name in names], read(values))
+
     def _reduce(self, tree: Any) -> Any:
-        return apply_to_leaves(self._rule.call(None), tree, self._rule.compression)
+        """Functions, and the placeholders for the gradients of integers, stay as they are."""
+        numbers = jax.tree.map(lambda leaf: leaf if is_numeric(leaf) else None, tree)
+        reduced = apply_to_leaves(self._rule.call(None), numbers, self._rule.compression)
+        return jax.tree.map(lambda own, new: own if new is None else new, tree, reduced)
 
     def _reduce_loss(self, loss: Any) -> Any:
         return apply_to_leaves(self._rule.loss_call(None), loss)
@@ -99,6 +125,16 @@ class _Reducing:
             return sum(jax.tree.leaves(terms), self._reduce_loss(loss))
 
         return shared
+
+    def _share_gradient(self, gradient_of: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self._reduce(gradient_of(*args, **kwargs))
+
+    def _share_curvature(self, loss_of: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """The mean of equal parameters changes no value, but its transpose reduces derivatives."""
+        process_set = self._rule.process_set
+        mean = Call(ALLREDUCE, None, process_set)
+        factor = process_set.size() if self._rule.op == Sum else 1
+        return lambda params: factor * loss_of(apply_to_leaves(mean, params))
 
 
 class _Accumulating:
@@ -129,4 +165,4 @@ class _Accumulating:
 
 
 def _zeros(tree: Any) -> Any:
-    return jax.tree.map(jnp.zeros_like, tree)
+    return jax.tree.map(lambda leaf: jnp.zeros_like(leaf) if is_numeric(leaf) else None, tree)

@@ -43,12 +43,13 @@ def apply(call: Call, arrays: Sequence[Tensor], rows: Sequence[int] | None = Non
     shapes = result_shapes(checked, [array.shape for array in arrays], rows)
     plain = Call(
         call.kind, call.name, call.process_set, checked.op, None,
-        checked.prescale, checked.postscale, checked.root, exact_gradient=True, hints=_NO_HINTS,
+        checked.prescale, checked.postscale, checked.root, exact_gradient=True,
+        structure=call.structure, hints=_NO_HINTS,
     )  # fmt: skip
     results = _collective.bind(
         *arrays,
         call=plain,
-        instruction=instruction(checked, call.name, call.process_set),
+        instruction=instruction(checked, call.name, call.process_set, call.structure),
         results=tuple(ShapedArray(shape, array.dtype) for shape, array in zip(shapes, arrays)),
     )
     return [*results, jnp.array(checked.splits)] if call.kind == ALLTOALL else list(results)

@@ -1,5 +1,6 @@
 """optax on N ranks against one process on the combined batch."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -84,9 +85,92 @@ def test_a_line_search_sees_the_loss_of_the_combined_batch(hvd, search):
     assert_same(ours, minimise(lambda optimizer: optimizer, batch(range(hvd.size()), [0])))
 
 
-def test_a_count_that_32_bits_cannot_hold_is_refused_on_every_rank(hvd):
-    with jax.enable_x64(False), pytest.raises(Exception, match="jax_enable_x64"):
-        hvd.broadcast_parameters({"tokens": np.int64(0 if hvd.rank() else 2**40)})
+@pytest.mark.parametrize("kind", ["sam", "sophia"])
+def test_an_optimizer_that_takes_further_derivatives_gets_those_of_the_combined_batch(hvd, kind):
+    def update(wrap, rows):
+        if kind == "sam":
+            inner = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.5), opaque_mode=True)
+            extra = {"grad_fn": lambda params, _: jax.grad(loss)(params, rows)}
+        else:
+            inner = optax.contrib.sophia(0.1, clip_threshold=None, eps=1e-3)
+            extra = {"obj_fn": lambda params: loss(params, rows)}
+        optimizer, params = wrap(inner), make_params()
+        return optimizer.update(jax.grad(loss)(params, rows), inner.init(params), params, **extra)[
+            0
+        ]
+
+    ours = jax.jit(update, static_argnums=0)(hvd.DistributedOptimizer, batch([hvd.rank()], [0]))
+    alone = jax.jit(update, static_argnums=0)(lambda inner: inner, batch(range(hvd.size()), [0]))
+    assert_same(ours, alone, 1e-3)
+
+
+SGD, CLIP, ONLY_BIAS = optax.sgd(0.1, 0.9), optax.clip(0.01), {"kernel": False, "bias": True}
+ONLY_KERNEL = {"kernel": True, "bias": False}
+RIGHT_NESTINGS = {
+    "MultiSteps inside": lambda wrap: wrap(optax.MultiSteps(clipped_momentum(), 2)),
+    "MultiSteps outside": lambda wrap: optax.MultiSteps(wrap(clipped_momentum()), 2),
+    "first in a chain": lambda wrap: optax.chain(wrap(optax.identity()), CLIP, SGD),
+    "after linear steps": lambda wrap: optax.named_chain(
+        ("decay", optax.add_decayed_weights(0.1)), ("scale", optax.scale(2)), ("ours", wrap(SGD))
+    ),
+    "masked": lambda wrap: optax.chain(
+        optax.masked(optax.chain(wrap(SGD), CLIP), ONLY_BIAS), optax.masked(wrap(SGD), ONLY_KERNEL)
+    ),
+    "injected": lambda wrap: optax.inject_hyperparams(lambda rate: wrap(optax.sgd(rate)))(0.1),
+}
+
+
+@pytest.mark.parametrize("nesting", RIGHT_NESTINGS)
+def test_optax_may_surround_ours_where_that_equals_one_process(hvd, nesting):
+    build = RIGHT_NESTINGS[nesting]
+    ours = train(build(hvd.DistributedOptimizer), [batch([hvd.rank()], [s]) for s in range(4)])
+    everyone = [batch(range(hvd.size()), [step]) for step in range(4)]
+    assert_same(ours, train(build(lambda inner: inner), everyone))
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_what_would_act_on_local_gradients_must_go_inside(hvd, jit):
+    ours = hvd.DistributedOptimizer(SGD)
+    for outer in [
+        optax.chain(optax.clip_by_global_norm(0.3), ours),
+        optax.chain(optax.scale_by_adam(), optax.masked(ours, ONLY_BIAS)),
+        optax.named_chain(("clip", CLIP), ("ours", ours)),
+        optax.apply_if_finite(ours, 5),
+        optax.MultiSteps(ours, 2, should_skip_update_fn=optax.skip_not_finite),
+    ]:
+        with pytest.raises(ValueError, match="Wrap only the outermost optimizer"):
+            train(outer, [batch([hvd.rank()], [0])], jit)
+
+
+def test_a_nan_on_one_rank_makes_every_rank_skip_the_step(hvd):
+    own = [batch([hvd.rank()], [step]) for step in range(3)]
+    own[1] *= np.nan if hvd.rank() == 1 else 1
+    ours = train(hvd.DistributedOptimizer(optax.apply_if_finite(SGD, 5)), own)
+    assert_same(ours, train(SGD, [batch(range(hvd.size()), [step]) for step in (0, 2)]))
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+@checking("error")
+def test_a_model_with_functions_among_its_leaves_trains(hvd, passes):
+    def trained(optimizer, model, batches):
+        @eqx.filter_jit
+        def step(model, state, rows):
+            grads = eqx.filter_grad(lambda m: jnp.mean(jax.vmap(m)(rows) ** 2))(model)
+            updates, state = optimizer.update(grads, state, model)
+            return eqx.apply_updates(model, updates), state
+
+        state = optimizer.init(model)
+        for rows in batches:
+            model, state = step(model, state, rows)
+        return model.layers[0].weight
+
+    own, roots = (eqx.nn.MLP(6, 1, 3, 1, key=jax.random.key(seed)) for seed in (hvd.rank(), 0))
+    options = {"backward_passes_per_step": passes, "average_aggregated_gradients": True}
+    optimizer = hvd.DistributedOptimizer(optax.sgd(0.1), **options)
+    own_batches = [batch([hvd.rank()], [step]) for step in range(passes)]
+    ours = trained(optimizer, hvd.broadcast_parameters(own), own_batches)
+    alone = trained(optax.sgd(0.1), roots, [batch(range(hvd.size()), range(passes))])
+    np.testing.assert_allclose(ours, alone, 1e-5, 1e-6)
 
 
 def test_adasum_combines_the_updates(hvd):

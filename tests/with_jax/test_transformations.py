@@ -135,6 +135,27 @@ def test_errors_carry_our_message_and_the_job_goes_on(hvd, fw):
     fw.check(jax.jit(hvd.allreduce)(jnp.ones(1)), [1])
 
 
+def test_pytrees_with_other_keys_are_an_error_that_shows_both(hvd, fw):
+    own = jnp.ones(2)
+    tree = {"bias": own, "kernel" if hvd.rank() else "weight": own}
+    both = r"structure .*: \['bias'\] \['weight'\] on rank 0; \['bias'\] \['kernel'\] on rank"
+    for collective in (hvd.allreduce, jax.jit(hvd.allgather), hvd.broadcast_parameters):
+        with pytest.raises(Exception, match=both):
+            jax.block_until_ready(collective(tree))
+    with pytest.raises(hvd.HorovodInternalError, match="Mismatched structure"):
+        hvd.allreduce([None, own] if hvd.rank() else [own, None])
+    many = {f"layer {number} of rank {hvd.rank()}": own for number in range(3000)}
+    with pytest.raises(hvd.HorovodInternalError, match="Mismatched structure"):
+        hvd.allreduce(many)
+    in_any_order = dict.fromkeys("ab" if hvd.rank() else "ba", own)
+    fw.check(jit_on_some(hvd, hvd.allreduce)(in_any_order)["a"], own)
+
+
+def test_integers_that_32_bits_cannot_hold_are_refused_on_every_rank(hvd):
+    with jax.enable_x64(False), pytest.raises(Exception, match="jax_enable_x64"):
+        hvd.allreduce({"tokens": np.int64(0 if hvd.rank() else 2**40)})
+
+
 def test_an_error_whose_result_nobody_reads_is_raised_by_the_next_op(hvd, fw):
     late = jax.jit(lambda x: hvd.allreduce(busy(x, 20)))
     with pytest.raises(jax.errors.JaxRuntimeError, match="Mismatched"):

@@ -21,6 +21,7 @@ class Signature(NamedTuple):
     postscale: float = 1.0
     root: int = 0
     change: str = ""  # of the process sets
+    structure: str = ""
     specs: tuple[Spec, ...] = ()
 
     @classmethod
@@ -28,8 +29,10 @@ class Signature(NamedTuple):
         kind, specs = submission.kind, submission.specs
         if kind in (ALLGATHER, ALLTOALL) and not submission.hints.get(EQUAL_ROWS):
             specs = tuple(Spec(dtype, (ANY_ROWS, *shape[1:]), at) for dtype, shape, at in specs)
-        scales = submission.prescale, submission.postscale
-        return cls(submission.purpose or kind, submission.op, *scales, submission.root, "", specs)
+        return cls(
+            submission.purpose or kind, submission.op, submission.prescale, submission.postscale,
+            submission.root, structure=submission.structure, specs=specs,
+        )  # fmt: skip
 
     def flatten(self) -> tuple[Any, ...]:
         return (*self[:-1], tuple(map(tuple, self.specs)))

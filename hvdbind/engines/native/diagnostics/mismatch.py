@@ -66,6 +66,7 @@ def _facts(signature: Signature) -> Iterator[_Fact]:
     yield _Fact("prescale_factor", signature.prescale)
     yield _Fact("postscale_factor", signature.postscale)
     yield _Fact("root rank", signature.root)
+    yield _Fact("structure", signature.structure or "no nesting")
     yield _Fact("number of tensors", len(signature.specs))
     for index, spec in enumerate(signature.specs):
         which = f" of tensor {index}" if len(signature.specs) > 1 else ""

@@ -1,0 +1,119 @@
+"""`broadcast_parameters`, which carries every kind of leaf that a model or an optimizer holds."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from hvdbind.common import collectives, job
+from hvdbind.common.collectives import Call
+from hvdbind.common.process_sets import ProcessSet, global_process_set
+from hvdbind.contract.ops import BROADCAST, ITEM_BYTES
+from hvdbind.jax import primitive, trees
+from hvdbind.jax.adapter import JAX, as_array, to_devices
+from hvdbind.jax.internals import is_tracing
+from hvdbind.jax.mpi_ops import ops
+
+_CONSTANTS = (int, float, complex, str, bytes)
+
+
+class _Array(NamedTuple):
+    """What kind of array a leaf is on the root. Its values travel apart from the pickle."""
+
+    dtype: Any
+    is_numpy: bool
+    is_weak: bool = False
+    key_impl: Any = None
+
+    @classmethod
+    def of(cls, leaf: Any) -> _Array | None:
+        if trees.is_key(leaf):
+            return cls(np.dtype(np.uint32), False, key_impl=jax.random.key_impl(leaf))
+        if isinstance(leaf, jax.Array):
+            return cls(leaf.dtype, False, jax.typeof(leaf).weak_type)
+        is_plain = type(leaf) is np.ndarray and leaf.dtype.name in ITEM_BYTES
+        return cls(leaf.dtype, True) if is_plain and leaf.dtype.isnative else None
+
+    def to_send(self, own: Any) -> Any:
+        """A root that has read a checkpoint may hold another kind of leaf than the other ranks."""
+        data = _key_data(own)
+        is_alike = isinstance(data, np.ndarray if self.is_numpy else jax.Array)
+        return data if is_alike else np.empty(np.shape(data), self.dtype)
+
+    def rebuild(self, data: Any) -> Any:
+        if self.key_impl:
+            return jax.random.wrap_key_data(data, impl=self.key_impl)
+        if self.is_weak:  # only a Python number can give an array a weak type
+            return jax.numpy.broadcast_to(self.dtype.type(0).item(), data.shape).at[...].set(data)
+        return data
+
+
+def broadcast_parameters(
+    params: Any, root_rank: int = 0, process_set: ProcessSet = global_process_set
+) -> Any:
+    """Returns the pytree that `params` is on `root_rank`, such as a model's or an optimizer's.
+
+    Each leaf stays the kind of thing that it is there, so a Python number or a NumPy array does not
+    become a JAX array. An array keeps the sharding that it has on this rank, and a function stays
+    this rank's own. A `jax.Ref` or a Flax NNX variable is written in place.
+
+    Every member of `process_set` passes the same structure. The errors are those of `broadcast`.
+    """
+    plain = trees.read(params)
+    leaves, structure = jax.tree.flatten(plain)
+    paths = " ".join(trees.named_leaves(plain))
+    call = Call(BROADCAST, None, process_set, root_rank=root_rank, structure=paths)
+    shared = structure.unflatten((_in_a_trace if is_tracing() else _eagerly)(call, leaves))
+
+    def merge(own: Any, new: Any) -> Any:
+        if not trees.is_cell(own):
+            return new
+        trees.write(own, new)
+        return own
+
+    return jax.tree.map(merge, params, shared, is_leaf=trees.is_cell)
+
+
+def _eagerly(call: Call, leaves: list[Any]) -> list[Any]:
+    is_root = job.current().place.rank == call.root_rank
+    described = [None if _is_code(leaf) else _Array.of(leaf) or leaf for leaf in leaves]
+    roots = ops.broadcast_object(described, call.root_rank, process_set=call.process_set)
+    pairs = [(root, own) for root, own in zip(roots, leaves) if isinstance(root, _Array)]
+    # The op runs even without arrays, since it is also what compares the ranks' structures.
+    sent = [root.to_send(own) for root, own in pairs] or [np.empty(0)]
+    arrived = iter(collectives.run(JAX, call, sent))
+
+    def result(root: Any, own: Any) -> Any:
+        if not isinstance(root, _Array):
+            return own if is_root or root is None else root
+        data = next(arrived)
+        return data if root.is_numpy else to_devices([root.rebuild(data)], [own])[0]
+
+    return list(map(result, roots, leaves))
+
+
+def _in_a_trace(call: Call, leaves: list[Any]) -> list[Any]:
+    """Python's numbers and strings are constants there, so the ranks can only compare them."""
+    constants = [leaf for leaf in leaves if isinstance(leaf, _CONSTANTS)]
+    call = call._replace(structure=f"{call.structure} with the constants {constants}")
+    moving = {
+        index: as_array(leaf)
+        for index, leaf in enumerate(leaves)
+        if not (isinstance(leaf, _CONSTANTS) or _is_code(leaf))
+    }
+    sent = list(map(_key_data, moving.values())) or [np.empty(0, np.int32)]
+    results = list(leaves)
+    for (index, own), data in zip(moving.items(), primitive.apply(call, sent)):
+        results[index] = kind.rebuild(data) if (kind := _Array.of(own)) else data
+    return results
+
+
+def _key_data(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if trees.is_key(leaf) else leaf
+
+
+def _is_code(leaf: Any) -> bool:
+    """A function or a class. Its copy would compare unequal, and be cut off from its globals."""
+    return callable(leaf) and hasattr(leaf, "__name__")
