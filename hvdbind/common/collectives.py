@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from hvdbind.common import job, validation
@@ -29,7 +28,7 @@ class Call(NamedTuple):
     splits: Any = None
     exact_gradient: bool = False  # and not Horovod's, as gradients.py explains
     structure: str = ""  # how the tensors are nested, which the ranks must agree on
-    hints: Mapping[str, Any] = MappingProxyType({})
+    hints: Mapping[str, Any] = {}  # torch 2.10 cannot compile a MappingProxyType
 
 
 def prepare(
