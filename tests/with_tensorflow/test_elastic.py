@@ -53,11 +53,25 @@ def test_graphs_follow_a_job_that_grows_replaces_a_worker_and_shrinks(programs):
             if SIZES[number] > 2:  # else the pair is the whole job, and is not registered
                 steps[2](rows_for(number, rank, min(size, 2)))
 
+        @tf.function(input_signature=[tf.TensorSpec([6])])
+        def slopes(x):
+            with tf.GradientTape(persistent=True) as tape:
+                tape.watch(x)
+                gathered = hvd.allgather(x, exact_gradient=True)
+                results = [
+                    gathered * tf.range(tf.size(gathered), dtype=tf.float32),
+                    hvd.broadcast(x, 0, exact_gradient=True),
+                    hvd.reducescatter(x, op=hvd.Sum),
+                ]
+            return [tape.gradient(result, x)[0] for result in results]
+
         @hvd.elastic.run
         def train(state):
             while state.step < len(SIZES):
                 await_size_of(hvd, state, state.step)
                 take_step([step for step, _ in ours], state.step, hvd.rank(), hvd.size())
+                rank, size = hvd.rank(), hvd.size()
+                assert slopes(tf.ones(6)) == [6 * rank * size, size * (rank == 0), size]
                 state.step += 1
                 if state.step != 5:  # so that the death undoes a step
                     state.commit()
