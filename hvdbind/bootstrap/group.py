@@ -23,6 +23,10 @@ _log = logging.getLogger("hvdbind")
 _Result = TypeVar("_Result")
 
 
+class NoTransport(HorovodInternalError):
+    """Nothing that is installed can connect this launcher's ranks, though Horovod might."""
+
+
 class Group(NamedTuple):
     rank: int
     launched: tuple[int, ...]  # each member's rank as the launcher counts
@@ -38,7 +42,7 @@ class Group(NamedTuple):
 def launched_group(launch: Launch, ranks: Sequence[int] | None) -> Group:
     """The launched processes, or just those in `ranks`, numbered in that order."""
     if launch.rank is None or launch.size is None or (launch.size > 1 and launch.job is None):
-        raise HorovodInternalError(
+        raise NoTransport(
             f"{launch.launcher} started {launch.size or 'several'} ranks, and hvdbind's own engine "
             "cannot connect them. Start the job with `hvdrun -np N`, which takes the same options."
         )

@@ -27,6 +27,7 @@ from hvdbind.contract.errors import HorovodInternalError
 
 POLL_SECONDS = 0.01
 _NOTHING, _TAKEN = b"-", b"taken"
+_STORE_ERRORS = (RuntimeError, OSError)  # torch 2.1 raises Python's own TimeoutError
 
 _answered_in: dict[str, int] = {}  # by token, the last round in which this process got its answer
 
@@ -80,7 +81,7 @@ def _ask(store: Any, group: Group) -> bytes:
 def _answer(store: Any, value: bytes, done: threading.Event) -> None:
     answered: set[int] = set()
     given: set[int] = set()
-    with suppress(RuntimeError):  # the store is gone, which the ranks that ask will report
+    with suppress(*_STORE_ERRORS):  # the store is gone, which the ranks that ask will report
         while not done.wait(POLL_SECONDS):
             for ticket in range(1, store.add("tickets", 0) + 1):
                 if ticket not in answered and (rank := store.add(f"claim {ticket}", 0)):
@@ -106,7 +107,7 @@ def _explaining_failure() -> Iterator[None]:
         yield
     except HorovodInternalError:
         raise
-    except RuntimeError as error:
+    except _STORE_ERRORS as error:
         _store.cache_clear()  # the next attempt may find a new one, whose rounds count from 1
         _answered_in.clear()
         raise HorovodInternalError(

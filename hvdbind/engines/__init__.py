@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from hvdbind.bootstrap import settings
-from hvdbind.bootstrap.group import reporting_delay
+from hvdbind.bootstrap.group import NoTransport, reporting_delay
 from hvdbind.bootstrap.launch import Launch
 from hvdbind.bootstrap.mpi import lone_world
 from hvdbind.contract.engine import Engine
@@ -67,10 +67,8 @@ def _start(
 
     try:
         return NativeEngine(name, launch, comm, sets, frameworks)
-    except HorovodInternalError as error:
-        if problem:
-            raise HorovodInternalError(f"{error} {problem}") from None
-        raise
+    except NoTransport as error:
+        raise HorovodInternalError(f"{error} {problem}" if problem else str(error)) from None
 
 
 def expected_name(frameworks: Collection[str]) -> str:

@@ -23,6 +23,7 @@ import hvdbind.numpy as hvd
 FORK = multiprocessing.get_context("fork")
 HOSTS = os.environ.get("HOST_PIDS", "").split()
 LIMIT = "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"
+TIMED_OUT = f"{LIMIT}|torch's store .* timed out"  # which has the same limit
 PATIENCE = int(os.environ.get("TEST_TIME_LIMIT", 120)) / 2
 
 
@@ -95,7 +96,7 @@ def again_after_a_timeout():
     given_up = FORK.Barrier(3)
 
     def early():
-        with failing(r"waited \d+ s for rank|init\(\) failed on rank"):
+        with failing(f"{TIMED_OUT}|failed on rank"):
             hvd.init()
         del os.environ[LIMIT]
         given_up.wait(PATIENCE)
@@ -118,7 +119,7 @@ def again_after_a_timeout_on_one_rank():
         train_and_leave()
 
     def hasty():
-        with failing(LIMIT):
+        with failing(TIMED_OUT):
             hvd.init()
         del os.environ[LIMIT]
         given_up.set()

@@ -19,6 +19,7 @@ from hvdbind.bootstrap import seats
 from hvdbind.bootstrap.group import (
     Group,
     InitStallCheck,
+    NoTransport,
     choose_members,
     in_thread,
     reporting_delay,
@@ -140,7 +141,7 @@ def _import_mpi(launch: Launch) -> Any:
     try:
         import mpi4py
     except ImportError as error:
-        raise HorovodInternalError(
+        raise NoTransport(
             f"{need} mpi4py and an MPI library ({error}). Run: pip install mpi4py"
         ) from None
     if first_to_import:  # starting MPI on import would hold up other threads
@@ -148,10 +149,10 @@ def _import_mpi(launch: Launch) -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        raise HorovodInternalError(
-            f"{need} an MPI library. mpi4py is installed, but finds none. Load your cluster's MPI "
-            "module, set MPI4PY_LIBMPI to its libmpi.so, or run: pip install mpich\n"
-            f"mpi4py says: {error}"
+        tried = "; ".join(str(error).splitlines())
+        raise NoTransport(
+            f"{need} an MPI library. mpi4py is installed, but finds none ({tried}). Load your "
+            "cluster's MPI module, set MPI4PY_LIBMPI to its libmpi.so, or `pip install mpich`."
         ) from None
     if MPI.Is_finalized():
         raise HorovodInternalError("MPI has been finalized, and cannot start again.")
@@ -167,8 +168,9 @@ def _initialize(mpi: Any) -> None:
         return
     if code := start(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int())):
         raise HorovodInternalError(f"MPI could not start: MPI_Init_thread has returned {code}.")
-    for comm in (mpi.COMM_SELF, mpi.COMM_WORLD):
-        comm.Set_errhandler(mpi.ERRORS_RETURN)
+    if sys.modules["mpi4py"].rc.errors == "exception":
+        for comm in (mpi.COMM_SELF, mpi.COMM_WORLD):
+            comm.Set_errhandler(mpi.ERRORS_RETURN)
 
 
 def _check_world(mpi: Any, launch: Launch) -> None:
@@ -180,7 +182,7 @@ def _check_world(mpi: Any, launch: Launch) -> None:
     remedy = _REMEDIES.get(launch.launcher, "Start the job with mpirun or `hvdrun --mpi`.")
     finding = f"{mpi.get_vendor()[0]}, which mpi4py uses, found {world.size}"
     if unlaunched or (launch.size != 1 and not launch.fits(world.size)):
-        raise HorovodInternalError(
+        raise NoTransport(
             f"{launch.launcher} started {launch.size or 'several'} ranks, but {finding}. {remedy}"
         )
     if unconfirmed:
