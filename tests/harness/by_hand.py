@@ -42,7 +42,7 @@ def start(work, rank, size=2, host=None, **variables):
         os.environ.update(variables, RANK=str(rank), WORLD_SIZE=str(size))
         work()
 
-    process = FORK.Process(target=run)
+    process = FORK.Process(target=run, daemon=True)
     process.start()
     return process
 
