@@ -32,6 +32,7 @@ class GradientStatus(NamedTuple):
 
     present: int
     discarding: int
+    ran_backward: int
     edited: int
     edited_earlier: int  # in a round that has ended, as a card tells late
     launched: list[int]  # for each bucket
@@ -64,6 +65,7 @@ def exchange_status(
     name: str,
     rule: GradientRule,
     discarding: bool,
+    ran_backward: bool,
     edited: bool,
     edited_earlier: bool,
     launched: Sequence[bool],
@@ -73,7 +75,7 @@ def exchange_status(
 ) -> GradientStatus:
     dense = [grad is not None and not grad.is_sparse for grad in grads]
     dims = [grad.sparse_dim() if grad is not None and grad.is_sparse else 0 for grad in grads]
-    own_flags = [1, discarding, edited, edited_earlier]
+    own_flags = [1, discarding, ran_backward, edited, edited_earlier]
     parts = [own_flags, launched, stale, dense, dims, [*map(bool, dims)], replica]
     sums = iter(rule.add_up(TORCH, name, list(chain(*parts))))
     flags, *counts, dim_sums, sparse_counts, replicas = (list(islice(sums, len(p))) for p in parts)

@@ -188,10 +188,8 @@ def _horovod_subclass(base: Any) -> type:
             steps = self._hvdbind
             if is_holding_back(self):
                 return own_step(closure)
-            if steps.is_stepping:  # the wrapper may have run a backward pass of its own since
-                if not steps.skipping:
-                    steps.reduce_pending(self.param_groups)
-                return own_step(closure)
+            if steps.is_stepping:
+                return steps.inner_step(own_step, closure, self.param_groups)
             steps.is_stepping = True
             try:
                 return steps.step(own_step, closure, self.param_groups)

@@ -50,18 +50,20 @@ def broadcast_optimizer_state(
     if not getattr(optimizer, "state", None):
         _provide_gradients(optimizer, model)
     whole = WholeState(optimizer)
-    own = [list(map(shape_of, group["params"])) for group in optimizer.param_groups], whole.ranks()
-    everyone = objects.allgather_object(TORCH, own, "optimizer", process_set)
-    if others := [layout for layout, _ in everyone if layout != own[0]]:
+    layout = [list(map(shape_of, group["params"])) for group in optimizer.param_groups]
+    own = rank(), layout, whole.ranks()
+    everyone = objects.allgather_object(TORCH, own, "optimizer.layout", process_set)
+    is_sharded = any(noted != whole.ranks() for _, _, noted in everyone)
+    live, state = whole.live(), whole.read(is_sharded) if rank() == root_rank else None
+    snapshot = live.send(state, root_rank, "optimizer", process_set)
+    roots = next(layout for sender, layout, _ in everyone if sender == root_rank)
+    if roots != layout:
         raise ValueError(
-            f"The optimizer's parameters have the shapes {own[0]} here, but {others[0]} on "
-            "another rank. Build it the same way on every rank."
+            f"The optimizer's parameters have the shapes {layout} here, but {roots} on "
+            f"rank {root_rank}. Build it the same way on every rank."
         )
-    is_sharded = any(ranks != own[1] for _, ranks in everyone)
-    state = whole.read(is_sharded) if rank() == root_rank else None
-    state = whole.live().share(state, root_rank, "optimizer", process_set)
     if rank() != root_rank:
-        whole.write(state)
+        whole.write(live.open(snapshot))
 
 
 class Contents(NamedTuple):

@@ -27,6 +27,7 @@ from hvdbind.common import job
 from hvdbind.common.collectives import start, wait_for_all
 from hvdbind.common.compression import NoneCompressor
 from hvdbind.contract.engine import Handle
+from hvdbind.contract.ops import Average
 from hvdbind.torch import grads, placeholders, replica, sparse
 from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.buckets import parameters_of, plan_buckets, shape_of
@@ -58,6 +59,9 @@ class GradientReducer:
     ) -> None:
         self.passes = passes
         self.needs_sparse = False  # whether the optimizer refuses dense gradients
+        # Whether the last round came with no backward pass, and so perhaps before the gradients.
+        # It is true only where reducing once more would do no harm.
+        self.may_be_early = False
         self._names = dict(names)
         self._rule = rule
         self._check = ReplicaCheck(rule.process_set)
@@ -290,6 +294,9 @@ class GradientReducer:
             else:
                 self._drain(status.stale)
                 self._reduce(status)
+                self.may_be_early = not status.ran_backward and (
+                    self._rule.op == Average or not any([*status.dense, *status.sparse_dims])
+                )
         finally:
             self.abandon_round()
             for rival in self._rivals:
@@ -315,6 +322,7 @@ class GradientReducer:
             self.name("status"),
             self._rule,
             discarding,
+            self.pending,
             edited,
             edited_earlier,
             launched=[index in self._launches for index in indices],

@@ -42,6 +42,14 @@ class _GeneratorState(NamedTuple):
     state: Tensor
 
 
+class _Place(NamedTuple):
+    """Where a block is. Ranks number their cards differently, so a live tensor tells which."""
+
+    length: int
+    device_type: str
+    neighbour: str | None
+
+
 class LiveTensors(LiveObjects):
     """For values whose tensors must stay on their devices, and may be views of live ones."""
 
@@ -59,11 +67,11 @@ class LiveTensors(LiveObjects):
     def load(self, saved: Any) -> Any:
         """Version 0.1 saved a pickle or the value itself, and a pickled state may hold those."""
         if isinstance(saved, Snapshot):
-            return self._open(saved.copy())
+            return self.open(saved.copy())
         return super().load(saved) if isinstance(saved, bytes) else deepcopy(saved)
 
     def broadcast(self, value: Any, bcast_object: Callable[[Any], Any]) -> Snapshot:
-        return self._send(value, 0, "state", global_process_set).copy()
+        return self.send(value, 0, "state", global_process_set).copy()
 
     def share(
         self,
@@ -73,8 +81,8 @@ class LiveTensors(LiveObjects):
         process_set: ProcessSet = global_process_set,
     ) -> Any:
         """Returns the root's `value`, which on the root is the object itself."""
-        snapshot = self._send(value, root_rank, name, process_set)
-        return value if rank() == root_rank else self._open(snapshot)
+        snapshot = self.send(value, root_rank, name, process_set)
+        return value if rank() == root_rank else self.open(snapshot)
 
     def _take(self, value: Any) -> Snapshot:
         """Its blocks are the tensors' own memory."""
@@ -97,7 +105,9 @@ class LiveTensors(LiveObjects):
 
         return Snapshot(pickle_with(value, reference), blocks)
 
-    def _open(self, snapshot: Snapshot) -> Any:
+    def open(self, snapshot: Snapshot) -> Any:
+        """Returns the value, whose tensors are views of the snapshot's blocks."""
+
         def resolve(reference: Any) -> Any:
             if isinstance(reference, str):
                 return self._find(reference)
@@ -110,28 +120,29 @@ class LiveTensors(LiveObjects):
 
         return unpickle_with(snapshot.outline, resolve)
 
-    def _send(self, value: Any, root_rank: int, name: str, process_set: ProcessSet) -> Snapshot:
+    def send(self, value: Any, root_rank: int, name: str, process_set: ProcessSet) -> Snapshot:
+        """Collective. Returns a snapshot of the root's `value`, which on the root is no copy."""
         is_root = rank() == root_rank
         own = self._take(value if is_root else None)
-        # Ranks number their cards differently, so a card goes by the name of a tensor on it.
         cards = {self._objects[owner].device: owner for owner in self._owners.values()}
-        header = own.outline, [(len(b), b.device.type, cards.get(b.device)) for b in own.blocks]
+        places = [
+            _Place(len(block), block.device.type, None if block.is_cpu else cards.get(block.device))
+            for block in own.blocks
+        ]
+        header = own.outline, places
         outline, places = objects.broadcast_object(TORCH, header, root_rank, name, process_set)
         blocks = [block.cpu() for block in own.blocks] or [
-            torch.empty(length, dtype=torch.uint8, device="cpu") for length, _, _ in places
+            torch.empty(place.length, dtype=torch.uint8, device="cpu") for place in places
         ]
         if blocks:
             call = Call(BROADCAST, f"{name}.tensors", process_set, root_rank=root_rank)
             run(TORCH, call, blocks, in_place=True)
         if is_root:
             return own
-        devices = [self._device(kind, neighbour) for _, kind, neighbour in places]
-        return Snapshot(outline, [block.to(device) for block, device in zip(blocks, devices)])
+        return Snapshot(outline, [b.to(self._device(place)) for b, place in zip(blocks, places)])
 
-    def _device(self, kind: str, neighbour: str | None) -> Any:
-        return (
-            kind if kind == "cpu" else getattr(self._objects.get(neighbour or ""), "device", kind)
-        )
+    def _device(self, place: _Place) -> Any:
+        return getattr(self._objects.get(place.neighbour or ""), "device", place.device_type)
 
 
 def _memory(value: object) -> int:

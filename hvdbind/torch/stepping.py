@@ -88,6 +88,10 @@ class LocalSteps:
 
     def before_zero_grad(self, groups: Groups) -> None: ...
 
+    def inner_step(self, step: Step, closure: Closure | None, groups: Groups) -> Any:
+        """Runs the step of an optimizer within that of its wrapper."""
+        return step(closure)
+
     def step(self, step: Step, closure: Closure | None, groups: Groups) -> Any:
         """Runs the step with placeholder gradients out of its sight."""
         hiding = Hiding()
@@ -158,6 +162,9 @@ class CopiedSteps(LocalSteps):
     def before_zero_grad(self, groups: Groups) -> None:
         self._steps(keeps_gradients=False).before_zero_grad(groups)
 
+    def inner_step(self, step: Step, closure: Closure | None, groups: Groups) -> Any:
+        return self._steps().inner_step(step, closure, groups)
+
     def step(self, step: Step, closure: Closure | None, groups: Groups) -> Any:
         if self.arguments is None and job.running and may_have_peers():
             raise ValueError(
@@ -209,6 +216,17 @@ class ReducingSteps(LocalSteps):
         self._reduced_by = None
         if self._reducer.pending:
             self._reducer.finish_round(groups, discarding=True)
+
+    def inner_step(self, step: Step, closure: Closure | None, groups: Groups) -> Any:
+        """The wrapper may have run a pass since, or only now filled in its master gradients."""
+        if self.skipping:
+            return step(closure)
+        if self._reducer.may_be_early and closure is None:
+            self.assume_a_pass()
+        if self.pending:
+            self.reduce_pending(groups)
+            return super().step(step, closure, groups)
+        return step(closure)
 
     def step(self, step: Step, closure: Closure | None, groups: Groups) -> Any:
         def evaluate() -> Any:
@@ -268,7 +286,7 @@ class AdasumSteps(LocalSteps):
 
     @property
     def pending(self) -> bool:
-        """Its gradients are never reduced."""
+        """Its gradients stay local, so any of them may belong to a step that is under way."""
         return True
 
     def step(self, step: Step, closure: Closure | None, groups: Groups) -> Any:

@@ -218,6 +218,20 @@ def test_a_group_that_was_added_since_the_commit_is_gone(hvd):
     assert_same_weights(*pair)
 
 
+def test_a_new_worker_gets_the_groups_that_were_added(hvd):
+    def make_optimizer(parameters):
+        return momentum_sgd(list(parameters)[:2])
+
+    ours, reference = twins(hvd, make_optimizer)
+    for model, optimizer, _ in [reference, ours][: 1 if hvd.rank() else 2]:
+        for parameter in model[2].parameters():
+            optimizer.add_param_group({"params": parameter, "lr": 0.5})
+    hvd.elastic.TorchState(*ours[:2]).sync()
+    train(*ours)
+    train(*reference)
+    assert_same_weights(ours, reference)
+
+
 @pytest.mark.min_ranks(2)
 @pytest.mark.parametrize("interrupted", [False, True])
 def test_a_commit_between_the_passes_of_a_step_loses_none(hvd, interrupted):

@@ -1,6 +1,7 @@
 """Broadcasting models and optimizers, and normalising over all ranks."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -79,9 +80,9 @@ def test_state_of_any_kind_and_in_any_place_is_broadcast(hvd):
 
 
 @pytest.mark.min_ranks(2)
-def test_optimizers_of_different_parameters_fail_on_every_rank(hvd):
+def test_optimizers_of_different_parameters_are_an_error(hvd):
     optimizer = torch.optim.SGD([torch.ones(1 + hvd.rank())], lr=1)
-    with pytest.raises(ValueError, match="same way on every rank"):
+    with pytest.raises(ValueError, match="same way on every rank") if hvd.rank() else nullcontext():
         hvd.broadcast_optimizer_state(optimizer, root_rank=0)
 
 

@@ -148,6 +148,30 @@ def test_a_wrapper_that_ignores_steps_to_accumulate_as_accelerates_does(hvd):
     assert_same_weights(*pair)
 
 
+@pytest.mark.parametrize("op", ["Average", "Sum"])
+def test_a_wrapper_that_fills_the_gradients_of_master_weights_in_its_step(hvd, op):
+    class Mastered(Forwarding):
+        def __init__(self, weights):
+            self.pairs = [(weight, weight.detach().clone().requires_grad_()) for weight in weights]
+            super().__init__(momentum_sgd([master for _, master in self.pairs]))
+
+        def step(self):
+            for weight, master in self.pairs:
+                master.grad, weight.grad = weight.grad, None
+            self.inner.step()
+            for weight, master in self.pairs:
+                weight.data.copy_(master.data)
+
+    model, reference = make_model(), twins(hvd)[1]
+    optimizer = hvd.DistributedOptimizer(Mastered(model.parameters()), op=getattr(hvd, op))
+    for step in range(3):
+        optimizer.zero_grad()
+        (loss_on(model, [hvd.rank()], step) / (hvd.size() if op == "Sum" else 1)).backward()
+        optimizer.step()
+    train(*reference)
+    assert_same_weights([model], reference)
+
+
 def test_a_copy_of_a_wrapper_reduces(hvd):
     ours, reference = wrapped_twins(hvd, Forwarding)
     ours = copy.deepcopy(ours)

@@ -261,6 +261,7 @@ class OptimizerStateHandler(StateDictHandler):
             self._resume(self._saved_passes, self._saved_half_step)
 
     def sync(self) -> None:
+        self._catch_up_on_groups()
         broadcast_optimizer_state(self.value, root_rank=0)
         # A number of passes that the program has not changed may be the rank's own.
         passes = self._passes() if self._passes() != self._first_passes else None
@@ -268,6 +269,16 @@ class OptimizerStateHandler(StateDictHandler):
         if self._half_step:
             self._drop_gradients()
         self._resume(passes, half_step)
+
+    def _catch_up_on_groups(self) -> None:
+        """A new worker lacks the groups that the program has added, as it unfroze layers."""
+        live, steps = self.links(), steps_of(self.value)
+        own = [group["params"] for group in self.value.param_groups]
+        are_named = all(parameter in live for parameters in own for parameter in parameters)
+        for parameters in live.share(own if are_named else [])[len(own) :]:
+            self.value.add_param_group({"params": parameters})
+        if not steps.pending:
+            steps.start_over()  # so that all ranks put the added parameters in the same buckets
 
     def _drop_gradients(self) -> None:
         for parameter in parameters_of(self.value.param_groups):
