@@ -12,12 +12,41 @@ from harness.replicas import checking
 
 HERE = Path(__file__).parent
 STORED = HERE.parent / "stored/v1/tensorflow"
+STORED_V2 = HERE.parent / "stored/v2/tensorflow"
 
 tf1, fw = tf.compat.v1, TensorFlowKit()
-tf1.disable_v2_behavior()
 first = hvd.ProcessSet([0])
 hvd.init(process_sets=[first])
 rank = hvd.rank()
+
+
+def check_the_second_releases_saved_model():
+    model = tf.saved_model.load(str(STORED_V2 / "model"))
+    expected = {
+        "allreduce": [8, 12],
+        "allgather": [1, 2, 3, 4],
+        "broadcast": [3, 4],
+        "alltoall": [1 + rank, 3 + rank],
+        "reducescatter": [3 + rank],
+    }
+    results = model.compiled(tf.constant([[1, 2], [3, 4]][rank], tf.float32))
+    assert {name: result.numpy().tolist() for name, result in results.items()} == expected
+    assert model.compiled_gradient(tf.constant(2.0 * rank)) == 1
+    for _ in range(2):
+        model.train(tf.constant(rank + 1.0))
+    assert model.weight.numpy() == 1 - 6
+
+
+def check_the_second_releases_checkpoint():
+    with tf.Graph().as_default(), tf1.Session() as session:
+        weight = tf1.get_variable("weight", initializer=1.0)
+        plain = tf1.train.GradientDescentOptimizer(1.0)
+        optimizer = hvd.DistributedOptimizer(plain, op=hvd.Sum, backward_passes_per_step=2)
+        train = optimizer.minimize(weight * (rank + 1))
+        tf1.train.Saver().restore(session, str(STORED_V2 / "session/passes"))
+        for _ in range(2):
+            session.run(train)
+        assert session.run(weight) == -3 - 6
 
 
 def check_the_first_releases_collectives():
@@ -68,7 +97,12 @@ def check_a_graph_that_only_rank_0_has_built():
                 session.run("train")
 
 
-if hvd.engine_name() != "horovod":  # whose graphs hold Horovod's own ops
+is_native = hvd.engine_name() != "horovod"  # whose graphs hold Horovod's own ops
+if is_native:
+    check_the_second_releases_saved_model()
+tf1.disable_v2_behavior()
+if is_native:
+    check_the_second_releases_checkpoint()
     check_the_first_releases_collectives()
     check_the_first_releases_training()
 check_a_graph_that_only_rank_0_has_built()
