@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, Callable
 
 import tensorflow as tf
@@ -10,11 +12,11 @@ import tensorflow as tf
 import hvdbind.tensorflow as hvd
 from hvdbind.contract.framework import Tensor
 from hvdbind.keras.distribution import is_keras_3
-from hvdbind.keras.early import EarlyReductions
 from hvdbind.tensorflow import xla
 from hvdbind.tensorflow.accumulation import Accumulator, either
 from hvdbind.tensorflow.naming import has_program_order
-from hvdbind.tensorflow.reducer import Reducer, are_reduced
+from hvdbind.tensorflow.once import Once
+from hvdbind.tensorflow.reducer import Reduce, Reducer
 from hvdbind.tensorflow.replicas import Checker, Rates
 from hvdbind.tensorflow.tracing import as_if_called_directly, as_written
 from hvdbind.training.rules import Options
@@ -32,8 +34,6 @@ __all__ = [
 
 Method = Callable[..., Any]
 
-OPTIMIZER_METHODS: dict[str, Method] = {}
-
 
 def wrap_method(wrapping: Callable[[Method], Method], own: Method) -> Method:
     """AutoGraph must leave our wrapper alone, and still convert a method that the program wrote."""
@@ -41,29 +41,27 @@ def wrap_method(wrapping: Callable[[Method], Method], own: Method) -> Method:
 
 
 class Steps:
+    """As in Horovod, reductions go through two methods of the optimizer that clients replace."""
+
     def __init__(self, options: Options) -> None:
         self._reducer = Reducer(options, Checker.new())
         self._accumulator = Accumulator(self._reducer, options)
-        self._early = EarlyReductions(self._reducer)
+        self._once = Once(self._reducer)
+        self._passes = options.passes
+        self._rates_of_step: Rates | None = None  # while the optimizer applies gradients
         self.local = self._reducer.local
 
     def delay_check(self, steps: int) -> None:
         self._reducer.checker = self._reducer.checker._replace(delay=steps)
 
     def reduce(self, optimizer: Any, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        may_be_reduced = self._early.take(variables)
-        if are_reduced(grads):
-            return list(grads)
-        reduce = self._early.reduce_unless_done if may_be_reduced else self._reducer.reduce
-        return reduce(grads, variables, _rates(optimizer))
+        with self._step_of(optimizer) as reduce:
+            return self._once.reduce(grads, variables, reduce)
 
     def reduce_early(
         self, optimizer: Any, grads: Sequence[Any], variables: Sequence[Any]
     ) -> list[Any]:
-        self._early.note(variables)
-        if are_reduced(grads):
-            return list(grads)
-        return self._reducer.reduce(grads, variables, _rates(optimizer))
+        return list(optimizer._allreduce(list(grads), list(variables)))
 
     def accumulate(
         self,
@@ -73,8 +71,46 @@ class Steps:
         apply: Callable[[list[Any]], Any],
         skip: Callable[[], Any],
     ) -> Any:
-        sums, due = self._accumulator.add(grads, variables, _rates(optimizer))
+        with self._step_of(optimizer) as reduce:
+            own = self._once.as_local(grads, variables)
+            sums, due = self._accumulator.add(own, variables, reduce)
         return either(due, lambda: apply(sums), skip)
+
+    @contextmanager
+    def _step_of(self, optimizer: Any) -> Iterator[Reduce]:
+        wrapped = optimizer if "_hvdbind" in vars(optimizer) else optimizer.inner_optimizer
+        self._rates_of_step = _rates(optimizer)
+        try:
+            yield wrapped._allreduce
+        finally:
+            self._rates_of_step = None
+
+    def allreduce(self, optimizer: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
+        reduce = partial(self._reducer.reduce, shared=optimizer._allreduce_grads)
+        if self._rates_of_step:
+            return reduce(grads, variables)
+        if self._passes > 1:  # they are summed and reduced when they are applied
+            return grads
+        return self._reducer.reduce_early(grads, variables, reduce)
+
+    def allreduce_shared(self, optimizer: Any, grads: Any, variables: Any) -> list[Any]:
+        rates = self._rates_of_step or _rates(optimizer)
+        return self._reducer.reduce_shared(grads, variables, rates)
+
+
+def _allreduce(optimizer: Any, grads: Any, vars: Any) -> Any:
+    """Reduces the gradients, except those of local variables."""
+    return optimizer._hvdbind.steps.allreduce(optimizer, list(grads), list(vars))
+
+
+def _allreduce_grads(
+    optimizer: Any, grads: Any, vars: Any = None, use_generic_names: bool = False
+) -> Any:
+    """Reduces all of the gradients. The names of its ops are always generic."""
+    return optimizer._hvdbind.steps.allreduce_shared(optimizer, grads, vars)
+
+
+OPTIMIZER_METHODS = {"_allreduce": _allreduce, "_allreduce_grads": _allreduce_grads}
 
 
 def _rates(optimizer: Any) -> Rates:

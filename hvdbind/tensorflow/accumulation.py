@@ -2,43 +2,85 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Sequence
 from typing import Any, Callable
 
 import tensorflow as tf
 
+from hvdbind.bootstrap import settings
 from hvdbind.contract.framework import Tensor
+from hvdbind.tensorflow import python_op
 from hvdbind.tensorflow.naming import has_program_order
-from hvdbind.tensorflow.reducer import Reducer
+from hvdbind.tensorflow.reducer import Reduce, Reducer
 from hvdbind.tensorflow.reductions import is_sparse, scaled
-from hvdbind.tensorflow.replicas import Rates
 from hvdbind.tensorflow.saving import SavedAsZeros
 from hvdbind.training.rounds import accumulators
 from hvdbind.training.rules import Options
 
-_INITIALIZERS = "hvdbind_round_initializers"  # a collection of a TF1 graph
+LOCAL_SUMS = "hvdbind_local_sums"  # a TF1 collection, with the names of what no broadcast takes
 
 
-class Round:
-    """A count of passes, and a value for each variable."""
+class _Resets:
+    """Tells a graph of a reset, as we can reach neither a session's variables nor loaded ones."""
 
-    def __init__(self, variables: Sequence[Any]) -> None:
-        self.count = _zeros([], tf.int64)
-        self.values = [_zeros(variable.shape, variable.dtype) for variable in variables]
-        self._is_eager = has_program_order()
-        with tf.init_scope():
-            self._saved = [SavedAsZeros(v) for v in (self.count, *self.values) if self._is_eager]
+    def __init__(self) -> None:
+        self._count = 0
+        self._known_to: dict[str, int] = {}  # the count that each round knows, by its key
         accumulators.add(self)
 
     def abandon_round(self) -> None:
-        """A TF1 graph's needs a session: see `abandon_rounds_in`."""
-        if tf.executing_eagerly() and self._is_eager:
-            for variable in (self.count, *self.values):
-                variable.assign(tf.zeros_like(variable))
+        self._count += 1
+
+    def is_news_to(self, key: str) -> bool:
+        """A worker that has just come into an elastic job may have been sent another's sums."""
+        known = self._known_to.get(key, None if settings.is_elastic() else self._count)
+        self._known_to[key] = self._count
+        return known != self._count
 
 
-def abandon_rounds_in(session: Any) -> None:
-    session.run(session.graph.get_collection(_INITIALIZERS))
+_resets = _Resets()
+
+
+@python_op.register("round.is_abandoned")
+def _is_abandoned(inputs: list[Any], key: str) -> list[int]:
+    return [_resets.is_news_to(key)]
+
+
+class Round:
+    """A count of passes, and a value for each variable. A reset sets all of them to zero."""
+
+    def __init__(self, variables: Sequence[Any]) -> None:
+        self._count = _zeros([], tf.int64)
+        self.values = [_zeros(variable.shape, variable.dtype) for variable in variables]
+        self._key = uuid.uuid4().hex
+        self._is_eager = has_program_order()
+        if self._is_eager:
+            with tf.init_scope():
+                self._saved = list(map(SavedAsZeros, (self._count, *self.values)))
+            _resets.is_news_to(self._key)
+            accumulators.add(self)
+
+    def abandon_round(self) -> None:
+        with tf.init_scope():
+            self._clear()
+
+    def _clear(self) -> list[Any]:
+        return [
+            variable.assign(tf.zeros_like(variable)) for variable in (self._count, *self.values)
+        ]
+
+    def begin_pass(self) -> Tensor:
+        """Returns the pass's number, from 1. Whatever uses the values must wait for it."""
+        cleared = []
+        if not self._is_eager or settings.is_elastic():
+            if tf.executing_eagerly():
+                is_abandoned = _resets.is_news_to(self._key)
+            else:
+                is_abandoned = python_op.call(_is_abandoned, self._key)[0] > 0
+            cleared.append(either(is_abandoned, self._clear, list))
+        with tf.control_dependencies(cleared):
+            return tf.identity(self._count.assign_add(1))
 
 
 def _zeros(shape: Any, dtype: Any) -> Any:
@@ -47,9 +89,7 @@ def _zeros(shape: Any, dtype: Any) -> Any:
         if tf.executing_eagerly():
             return tf.Variable(zeros, trainable=False)
         # A global one, as many programs run no other initializer.
-        variable = tf.compat.v1.Variable(zeros, trainable=False, use_resource=True)
-        tf.compat.v1.add_to_collection(_INITIALIZERS, variable.initializer)
-        return variable
+        return tf.compat.v1.Variable(zeros, trainable=False, use_resource=True)
 
 
 class Accumulator:
@@ -60,7 +100,7 @@ class Accumulator:
         self._rounds: dict[tuple[int, ...], Round] = {}
 
     def add(
-        self, grads: Sequence[Any], variables: Sequence[Any], rates: Rates
+        self, grads: Sequence[Any], variables: Sequence[Any], reduce: Reduce
     ) -> tuple[list[Any], Tensor]:
         """Returns the sums so far, reduced if they are due, and whether they are."""
         if any(map(is_sparse, grads)) and not self._reducer.rule.sparse_as_dense:
@@ -69,24 +109,28 @@ class Accumulator:
         kept = [i for i, grad in enumerate(grads) if grad is not None or tf.executing_eagerly()]
         trained = [variables[index] for index in kept]
         state = self._round_of(trained)
-        count, sums = state.count, state.values
-        totals = [_add_to(total, grads[index]) for total, index in zip(sums, kept)]
-        due = tf.equal(count.assign_add(1) % self._passes, 0)
+        number, sums = state.begin_pass(), state.values
+        with tf.control_dependencies([number]):
+            totals = [_add_to(total, grads[index]) for total, index in zip(sums, kept)]
+        due = tf.equal(number % self._passes, 0)
 
-        def reduce() -> list[Tensor]:
-            reduced = self._reducer.reduce(totals, trained, rates)
+        def conclude() -> list[Tensor]:
+            reduced = reduce(totals, trained)
             with tf.control_dependencies([grad for grad in reduced if grad is not None]):
                 cleared = [total.assign(tf.zeros_like(total)) for total in sums]
             with tf.control_dependencies(cleared):
                 return [g if g is None else tf.identity(scaled(g, self._factor)) for g in reduced]
 
-        results = dict(zip(kept, tf.nest.flatten(tf.cond(due, reduce, lambda: totals))))
+        results = dict(zip(kept, tf.nest.flatten(tf.cond(due, conclude, lambda: totals))))
         return list(map(results.get, range(len(grads)))), due
 
     def _round_of(self, variables: list[Any]) -> Round:
         key = tuple(map(id, variables))
         if key not in self._rounds:
             self._rounds[key] = Round(variables)
+            if not has_program_order():
+                for total in self._rounds[key].values:
+                    total.graph.add_to_collection(LOCAL_SUMS, total.name)
         return self._rounds[key]
 
 

@@ -9,13 +9,15 @@ from typing import Any, Callable, TypeVar
 
 import tensorflow as tf
 
-from hvdbind.tensorflow.accumulation import abandon_rounds_in
+from hvdbind.common.basics import rank
 from hvdbind.tensorflow.functions import broadcast_object
+from hvdbind.tensorflow.values import has_state, read, variables_in, write
 from hvdbind.training import elastic
 from hvdbind.training.elastic import ObjectState, State
-from hvdbind.training.variable_state import ModelState, VariableState
+from hvdbind.training.rounds import abandon_rounds
+from hvdbind.training.snapshots import trace
 
-__all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "run"]
+__all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "run"]  # noqa: F822
 
 T = TypeVar("T")
 
@@ -40,54 +42,72 @@ def _translating() -> Iterator[None]:
         raise
 
 
-class _InSession(VariableState):
-    session: Any = None  # none in eager code
-
-    def reset(self) -> None:
-        if self.session is not None:
-            abandon_rounds_in(self.session)
-
-    def _read(self, variable: Any) -> Any:
-        return variable.numpy() if self.session is None else self.session.run(variable)
-
-    def _write(self, variable: Any, value: Any) -> None:
-        if self.session is None:
-            variable.assign(value)
-        else:  # by feeding its initializer, since the graph may be finalized
-            self.session.run(variable.initializer, {variable.initializer.inputs[1]: value})
-
-
-class TensorFlowState(_InSession):
+class TensorFlowState(ObjectState):
     """The elastic state of `variables`, which default to a TF1 graph's global ones.
 
     `session` defaults to that graph's default one. Each other keyword becomes an attribute, as in
-    ObjectState.
+    ObjectState. Variables, generators, modules, layers and optimizers may be among `variables` or
+    within a keyword, and their variables are restored in place. Raises ValueError if one of them is
+    not built.
     """
 
     def __init__(self, variables: Any = None, session: Any = None, **kwargs: Any) -> None:
-        self.variables = list(variables or tf.compat.v1.global_variables())
         self.session = session or tf.compat.v1.get_default_session()
-        super().__init__(broadcast_object, **kwargs)
+        listed = variables if isinstance(variables, list) else list(variables or ())
+        self._graph = None if listed or tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        self.variables = listed
+        self._owners = {
+            path: value for path, value in trace(kwargs, has_state).items() if has_state(value)
+        }
+        super().__init__(broadcast_object, rank, **kwargs)
+        self._save_variables()
 
     def _variables(self) -> list[Any]:
-        return self.variables
+        if self._graph:
+            self.variables = self._graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
+        owners = [*self.variables, *self._owners.values()]
+        return list({id(each): each for owner in owners for each in variables_in(owner)}.values())
+
+    def _live_objects(self) -> dict[str, Any]:
+        listed = {f"variables[{index}]": each for index, each in enumerate(self.variables)}
+        return {**listed, **self._owners}
+
+    def _save_variables(self) -> None:
+        self._values = read(self._variables(), self.session)
+
+    def _restore_variables(self) -> None:
+        if len(variables := self._variables()) != len(self._values):
+            raise ValueError(
+                f"There are {len(variables)} variables, but the state has {len(self._values)}. "
+                "Build the model and its optimizer fully before making the state."
+            )
+        write(variables, self._values, self.session)
+
+    def save(self) -> None:
+        self._save_variables()
+        super().save()
+
+    def restore(self) -> None:
+        self._restore_variables()
+        abandon_rounds()
+        super().restore()
+
+    def sync(self) -> None:
+        self._save_variables()
+        self._graph = (
+            None  # a new worker's state would lack the variables that are made from now on
+        )
+        self._values = self._bcast_object(self._values)
+        self._restore_variables()
+        super().sync()
+
+    def reset(self) -> None:
+        abandon_rounds()
 
 
-class TensorFlowKerasState(_InSession, ModelState):
-    """The elastic state of a built `model` and its `optimizer`, by default the compiled one.
+def __getattr__(name: str) -> Any:
+    if name != "TensorFlowKerasState":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from hvdbind.tensorflow.keras.elastic import TensorFlowKerasState  # which imports this package
 
-    `backend` gives the session of a TF1 model. Each other keyword becomes an attribute, as in
-    ObjectState.
-    """
-
-    def __init__(
-        self, model: Any, optimizer: Any = None, backend: Any = None, **kwargs: Any
-    ) -> None:
-        self.backend = backend
-        ModelState.__init__(self, broadcast_object, model, optimizer, **kwargs)
-
-    @property
-    def session(self) -> Any:
-        if tf.executing_eagerly():
-            return None
-        return (self.backend or tf.compat.v1.keras.backend).get_session()
+    return TensorFlowKerasState

@@ -12,12 +12,20 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from hvdbind.common import objects
+from hvdbind.common.basics import engine_name, rank
+from hvdbind.common.collectives import Call
 from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.contract.framework import Tensor
+from hvdbind.contract.ops import BROADCAST, ITEM_BYTES
 from hvdbind.tensorflow import naming
+from hvdbind.tensorflow.accumulation import LOCAL_SUMS
 from hvdbind.tensorflow.adapter import TENSORFLOW
+from hvdbind.tensorflow.gradients import plain
 from hvdbind.tensorflow.mpi_ops import broadcast_
+from hvdbind.tensorflow.values import read, write
 from hvdbind.training.buckets import natural_order, partition
+
+_NOT_ON_HOROVOD = ("uint32", "uint64", "complex64", "complex128")
 
 
 def broadcast_object(
@@ -63,23 +71,57 @@ def broadcast_variables(
 ) -> Any:
     """Overwrites `variables` with those of `root_rank`. In a graph, returns the op.
 
-    `process_set` and the errors are those of `broadcast`. `inplace` has no effect. Horovod offers
-    it to save memory, which going by buckets does here.
+    They may have any dtype, and a tf.random.Generator stands for its state. `process_set` and the
+    errors are those of `broadcast`. `inplace` has no effect. Horovod offers it to save memory,
+    which going by buckets does here.
     """
-    listed = list(variables)
-    if not naming.has_program_order():  # TF1 programs may build theirs in any order
+    listed = [each.state if isinstance(each, tf.random.Generator) else each for each in variables]
+    if not naming.has_program_order():
+        sums = set(tf.compat.v1.get_collection(LOCAL_SUMS))
+        listed = [variable for variable in listed if variable.name not in sums]
+        # TF1 programs may build theirs in any order.
         listed.sort(key=lambda variable: natural_order(variable.name))
     assigned: list[Tensor] = []
-    for number, bucket in enumerate(partition(listed, None, _nbytes)):
+    for number, bucket in enumerate(partition(list(filter(_is_plain, listed)), None, _nbytes)):
         with tf.control_dependencies(assigned):
             assigned = broadcast_(list(bucket), root_rank, f"variables.{number}", process_set)
+    if others := [variable for variable in listed if not _is_plain(variable)]:
+        with tf.control_dependencies(assigned):
+            assigned = _broadcast_serialized(others, root_rank, process_set)
     return None if tf.executing_eagerly() else tf.group(assigned)
 
 
-def _nbytes(variable: Tensor) -> int:
-    return int(
-        (tf.TensorShape(variable.shape).num_elements() or 0) * tf.as_dtype(variable.dtype).size
+def _is_plain(variable: Tensor) -> bool:
+    """Whether it can travel as it is, or is no variable at all, which `broadcast_` objects to."""
+    if not hasattr(variable, "assign"):
+        return True
+    dtype = tf.as_dtype(variable.dtype).base_dtype.name
+    is_carried = dtype in ITEM_BYTES and not (
+        dtype in _NOT_ON_HOROVOD and engine_name() == "horovod"
     )
+    return is_carried and bool(tf.TensorShape(variable.shape).is_fully_defined())
+
+
+def _broadcast_serialized(variables: list[Tensor], root: int, process_set: ProcessSet) -> list[Any]:
+    """For strings and the like, and for variables whose shapes may differ between the ranks."""
+
+    def from_root(tensor: Tensor, part: str) -> Tensor:
+        return plain(Call(BROADCAST, f"variables.{part}", process_set, root_rank=root), [tensor])[0]
+
+    texts = [tf.io.serialize_tensor(tf.convert_to_tensor(variable)) for variable in variables]
+    own = tf.io.decode_raw(tf.io.serialize_tensor(tf.stack(texts)), tf.uint8)
+    length = from_root(tf.size(own), "length")
+    octets = from_root(tf.pad(own, [[0, length]])[:length], "serialized")
+    characters = tf.gather([bytes([octet]) for octet in range(256)], tf.cast(octets, tf.int32))
+    received = tf.io.parse_tensor(tf.strings.reduce_join(characters), tf.string)
+    return [
+        variable.assign(tf.io.parse_tensor(text, tf.as_dtype(variable.dtype).base_dtype))
+        for variable, text in zip(variables, tf.unstack(received, len(variables)))
+    ]
+
+
+def _nbytes(variable: Tensor) -> int:
+    return int(tf.TensorShape(variable.shape).num_elements() * tf.as_dtype(variable.dtype).size)
 
 
 def broadcast_global_variables(root_rank: int) -> Any:
@@ -105,11 +147,24 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
         self.root_rank = root_rank
         self.device = device
         self.bcast_op: Any = None
+        self._covered: set[str] | None = None  # by name, unless a subclass has made the op
 
     def begin(self) -> None:
         if self.bcast_op is None or self.bcast_op.graph is not tf.compat.v1.get_default_graph():
             with tf.device(self.device):
                 self.bcast_op = broadcast_global_variables(self.root_rank)
+            self._covered = {variable.name for variable in tf.compat.v1.global_variables()}
 
     def after_create_session(self, session: Any, coord: Any) -> None:
+        """A later hook may have made variables, and by now the graph takes no more ops."""
         session.run(self.bcast_op)
+        if self._covered is None:
+            return
+        known = {*self._covered, *session.graph.get_collection(LOCAL_SUMS)}
+        everything = session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
+        late = {variable.name: variable for variable in everything if variable.name not in known}
+        is_root = rank() == self.root_rank
+        own = dict(zip(late, read(list(late.values()), session))) if is_root else None
+        values = broadcast_object(own, self.root_rank, name="variables.late")
+        shared = [name for name in late if name in values]  # a hook may run on one rank alone
+        write([late[name] for name in shared], [values[name] for name in shared], session)

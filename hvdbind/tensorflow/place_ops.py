@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from typing import Any, Callable
 
 import tensorflow as tf
@@ -33,6 +32,7 @@ def _included(process_set_id: int) -> int:
 
 
 def _check_place(rank: int, size: int) -> int:
+    """Only graphs that version 0.1 has saved in an elastic job ask for this."""
     if (basics.rank(), basics.size()) != (rank, size):
         raise ValueError(
             "This graph differentiates a collective, and was traced before the job's ranks "
@@ -74,13 +74,6 @@ def current_size(process_set: ProcessSet) -> Any:
 
 def is_member(process_set: ProcessSet) -> Tensor:
     return _lookup("member", stored_sets.store(process_set)) > 0
-
-
-def fixing_the_place() -> Any:
-    """Around nodes that hold this rank or the size. They fail once an elastic job changes those."""
-    if tf.executing_eagerly() or not settings.is_elastic():
-        return nullcontext()
-    return tf.control_dependencies([_lookup("check_place", basics.rank(), basics.size())])
 
 
 def size_op(process_set_id: int = 0, name: str | None = None) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Callable, NamedTuple
@@ -15,39 +14,37 @@ from hvdbind.contract.ops import ALLREDUCE, Average, Sum
 from hvdbind.tensorflow import compiled, python_op
 from hvdbind.tensorflow.gradients import plain
 from hvdbind.tensorflow.graph import follows_membership
+from hvdbind.tensorflow.origins import Origin, are_reduced, history_of, mark, variables_among
 from hvdbind.tensorflow.place_ops import current_size, is_member
 from hvdbind.tensorflow.reductions import Devices, is_sparse, reduce_mixed, scaled
 from hvdbind.tensorflow.replicas import Checker, GraphCheck, Rates, Subject, add_up_and_check
+from hvdbind.tensorflow.sync_batch_norm import refuse_local_statistics
 from hvdbind.training.buckets import reduce_in_buckets
 from hvdbind.training.replicas import WIDTH
 from hvdbind.training.rules import LocalVariables, Options
 
 _DISAGREEMENT = "The ranks differ in which gradients are None. Make those zeros on every rank."
 
-_reduced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+Reduce = Callable[[list[Any], list[Any]], list[Any]]
+"""Takes gradients and their variables, and returns as many gradients."""
 
 
-def is_reduced(grad: Any) -> bool:
-    """Whether this very gradient came out of a reducer, as from a DistributedGradientTape."""
-    return grad is not None and _reduced.get(id(grad)) is grad
-
-
-def are_reduced(grads: Sequence[Any]) -> bool:
-    present = [grad for grad in grads if grad is not None]
-    return bool(present) and all(map(is_reduced, present))
-
-
-def reduce_if(condition: Tensor, reduce: Callable[[], list[Any]], grads: list[Any]) -> list[Any]:
-    """A `tf.cond` between the gradients as `reduce` returns them and as they are."""
+def reduce_if(
+    condition: Tensor,
+    then: Callable[[], list[Any]],
+    otherwise: Callable[[], list[Any]],
+    grads: Sequence[Any],
+) -> list[Any]:
+    """A `tf.cond` between two lists that are None where `grads` is."""
     if tf.executing_eagerly():
-        return reduce() if condition else grads
+        return then() if condition else otherwise()
 
-    def present(values: list[Any]) -> list[Any]:
+    def present(values: Sequence[Any]) -> list[Any]:
         return [value for value in values if value is not None]
 
     if not present(grads):
-        return grads
-    chosen = tf.cond(condition, lambda: present(reduce()), lambda: present(grads))
+        return list(grads)
+    chosen = tf.cond(condition, lambda: present(then()), lambda: present(otherwise()))
     results = iter(tf.nest.flatten(chosen))
     return [None if grad is None else next(results) for grad in grads]
 
@@ -60,47 +57,80 @@ class Reducer:
         self._groups = options.groups
         self._devices = Devices(*options.devices)
 
-    def reduce(
+    def reduce(self, grads: Sequence[Any], variables: Sequence[Any], shared: Reduce) -> list[Any]:
+        """Scales the local variables' gradients, and passes the rest to `shared`.
+
+        That ends in `reduce_shared`, by way of a method that a client of Horovod may replace.
+        """
+        results = self.densified(grads)
+        if local := [index for index, variable in enumerate(variables) if variable in self.local]:
+            own = [results[i] for i in local], [variables[i] for i in local]
+            for index, result in zip(local, self.among_members(self._scale_local, *own)):
+                results[index] = result
+        results = self.local.reduce_others(shared, results, variables, lambda grad: grad)
+        if self.rule.may_be_shared():
+            mark(results, Origin.REDUCED)
+        return results
+
+    def reduce_early(
+        self, grads: Sequence[Any], sources: Sequence[Any], reduce: Reduce
+    ) -> list[Any]:
+        """For gradients that go back to the program, which may give them to an optimizer."""
+        if are_reduced(grads):
+            return list(grads)
+        results = reduce(list(grads), list(sources))
+        if self.rule.may_be_shared():
+            for variable in variables_among(sources):
+                history_of(variable).note_reduced(variable in self.local)
+        return results
+
+    def reduce_shared(
         self,
         grads: Sequence[Any],
-        variables: Sequence[Any],
+        sources: Sequence[Any] | None,
         rates: Rates = tuple,
         values: Sequence[Any] | None = None,
     ) -> list[Any]:
         """`rates` and `values`, which default to the variables, are what replicas must share."""
-        results = self.densified(grads)
-        reduce = partial(self._reduce_shared, results, variables, rates, values or variables)
-        if follows_membership(self.rule.process_set):
-            results = reduce_if(is_member(self.rule.process_set), reduce, results)
-        elif self.rule.is_shared():
-            results = reduce()
-        else:
-            return results
-        rows = [grad.values for grad in results if is_sparse(grad)]
-        _reduced.update({id(grad): grad for grad in (*results, *rows) if grad is not None})
+        listed = list(grads if sources is None else sources)
+        reduce = partial(self._reduce_and_check, rates=rates, values=values or listed)
+        results = self.among_members(reduce, self.densified(grads), listed)
+        if self.rule.may_be_shared():
+            mark(results, Origin.REDUCED)
         return results
+
+    def among_members(self, change: Reduce, grads: list[Any], sources: list[Any]) -> list[Any]:
+        """A rank that has nobody to reduce with keeps its gradients as they are."""
+        process_set = self.rule.process_set
+        if follows_membership(process_set):
+            dense = self.densified(grads)
+            changed = partial(change, dense, sources)
+            return reduce_if(is_member(process_set), changed, lambda: dense, dense)
+        return change(grads, sources) if self.rule.is_shared() else grads
 
     def densified(self, grads: Sequence[Any]) -> list[Any]:
         wanted = self.rule.sparse_as_dense
         return [tf.convert_to_tensor(g) if wanted and is_sparse(g) else g for g in grads]
 
-    def _reduce_shared(
-        self, grads: list[Any], sources: Sequence[Any], rates: Rates, values: Sequence[Any]
+    def _scale_local(self, grads: list[Any], variables: list[Any]) -> list[Any]:
+        factor = self.local.factor(current_size)
+        return [scaled(grad, factor) for grad in grads]
+
+    def _reduce_and_check(
+        self, grads: list[Any], sources: list[Any], rates: Rates, values: Sequence[Any]
     ) -> list[Any]:
+        refuse_local_statistics(sources)
         eagerly = tf.executing_eagerly()
-        shared = [index for index, source in enumerate(sources) if source not in self.local]
         # In eager code, ranks may differ in which gradients they have.
         checked = [
-            i for i in shared if hasattr(sources[i], "assign") and (eagerly or grads[i] is not None)
+            index
+            for index, source in enumerate(sources)
+            if hasattr(source, "assign") and (eagerly or grads[index] is not None)
         ]
         subject = Subject(
             self.checker, [sources[i] for i in checked], [values[i] for i in checked], rates
         )
-        reduce = self._reduce_eagerly if eagerly else self._reduce_in_graph
-        factor = self.local.factor(current_size) if len(shared) < len(sources) else 1
-        return self.local.reduce_others(
-            partial(reduce, subject=subject), grads, sources, partial(scaled, factor=factor)
-        )
+        return (self._reduce_eagerly if eagerly else self._reduce_in_graph)(grads, sources, subject)
 
     def _reduce_eagerly(self, grads: list[Any], sources: list[Any], subject: Subject) -> list[Any]:
         """A gradient that only some ranks have counts as zero on the others."""

@@ -10,11 +10,13 @@ import tensorflow as tf
 
 from hvdbind.common.collectives import Call
 from hvdbind.common.compression import compressed
+from hvdbind.common.process_sets import global_process_set
 from hvdbind.common.validation import resolve_op
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import ALLGATHER, Average, Sum
 from hvdbind.tensorflow import compiled
 from hvdbind.tensorflow.gradients import as_tensors, differentiable
+from hvdbind.tensorflow.origins import note_allreduce
 from hvdbind.tensorflow.place_ops import current_size
 
 
@@ -37,8 +39,16 @@ def reduce_dense(
 
 
 def reduce_mixed(call: Call, values: Sequence[Any], compression: Any, on: Devices) -> list[Any]:
-    if not isinstance(values, (list, tuple)) or not any(map(is_sparse, values)):
-        return reduce_dense(call, values, compression, on.dense)
+    if isinstance(values, (list, tuple)) and any(map(is_sparse, values)):
+        results = _reduce_apart(call, values, compression, on)
+    else:
+        results = reduce_dense(call, values, compression, on.dense)
+    if call.process_set is global_process_set:
+        note_allreduce(values, results)
+    return results
+
+
+def _reduce_apart(call: Call, values: Sequence[Any], compression: Any, on: Devices) -> list[Any]:
     with tf.device(on.sparse):
         sparse = iter(_gather_slices(call, list(filter(is_sparse, values))))
     rest = [value for value in values if not is_sparse(value)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache, partial
 from typing import Any
 
 import tensorflow as tf
@@ -14,16 +15,21 @@ from hvdbind.tensorflow.replicas import OF_TAPES
 from hvdbind.training.rules import GradientRule, Options, resolve_groups, weights_of
 
 
-class _DistributedTape(tf.GradientTape):
-    """Shares all of the original's state, so either may record. The original stays local."""
+class _DistributedTape:
+    """Has the original's state, so either may record. The original stays local.
 
-    __slots__ = ("_original", "_reducer", "process_set")
+    As in Horovod, each one has a class of its own, whose base is the original's. Clients replace
+    `gradient` on it, and reach the plain one through `super`. So this class only lends its members.
+    """
 
     def __init__(self, original: Any, reducer: Reducer) -> None:
-        self.__dict__ = original.__dict__  # type: ignore[misc]
         self._original = original
         self._reducer = reducer
         self.process_set = reducer.rule.process_set
+
+    def __getattr__(self, name: str) -> Any:
+        """For the state that a subclass of the program's has added."""
+        return getattr(object.__getattribute__(self, "_original"), name)
 
     def register_local_source(self, source: Any) -> None:
         """Keeps a source's gradient on this rank."""
@@ -39,8 +45,15 @@ class _DistributedTape(tf.GradientTape):
     ) -> Any:
         """`use_generic_names` has no effect: the names of these ops are always generic."""
         grads = self._original.gradient(target, sources, output_gradients, **options)
-        reduced = self._reducer.reduce(tf.nest.flatten(grads), tf.nest.flatten(sources))
-        return tf.nest.pack_sequence_as(grads, reduced)
+        reduce = partial(self._reducer.reduce, shared=self._allreduce_grads)
+        flat = tf.nest.flatten(grads), tf.nest.flatten(sources)
+        return tf.nest.pack_sequence_as(grads, self._reducer.reduce_early(*flat, reduce))
+
+    def _allreduce_grads(
+        self, grads: Any, vars: Any = None, use_generic_names: bool = False
+    ) -> list[Any]:
+        """Reduces all of `grads`. It is private in Horovod, but clients call it."""
+        return self._reducer.reduce_shared(grads, vars)
 
     def get_local_and_global_gradients(
         self,
@@ -53,6 +66,19 @@ class _DistributedTape(tf.GradientTape):
         pairs = list(zip(sources, self.gradient(target, sources, output_gradients)))
         local = self._reducer.local
         return [p for p in pairs if p[0] in local], [p for p in pairs if p[0] not in local]
+
+
+def _of_original(name: str) -> property:
+    return property(
+        lambda tape: getattr(tape._original, name),
+        lambda tape, value: setattr(tape._original, name, value),
+    )
+
+
+@cache
+def _members() -> dict[str, Any]:
+    state = {name: _of_original(name) for name in vars(tf.GradientTape())}
+    return {**state, **{name: own for name, own in vars(_DistributedTape).items() if callable(own)}}
 
 
 def DistributedGradientTape(
@@ -78,7 +104,8 @@ def DistributedGradientTape(
     rule = GradientRule(op, gradient_predivide_factor, process_set, compression, sparse_as_dense)
     groups, devices = resolve_groups(num_groups, groups), (device_dense, device_sparse)
     options = Options(rule.check(), groups, devices, scale_local_gradients)
-    return _DistributedTape(gradtape, Reducer(options, OF_TAPES))
+    own_class = type(type(gradtape).__name__, (type(gradtape),), _members())
+    return own_class(gradtape, Reducer(options, OF_TAPES))
 
 
 def PartialDistributedGradientTape(

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any, Callable, NamedTuple, TypeVar, cast
+from typing import Any, Callable, TypeVar, cast
 
 import tensorflow as tf
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_VARIABLE_OPS = ("ReadVariableOp", "VariableV2")
 
 _compiled: ContextVar[bool] = ContextVar("compiled", default=False)
 
@@ -69,24 +67,23 @@ def sizes_of(tensor: Any) -> list[Any]:
     return [tf.shape(tensor)[axis] if n is None else n for axis, n in enumerate(tensor.shape)]
 
 
-class Upstream(NamedTuple):
-    has_inputs: bool  # anything but constants and variables, such as a feed or a dataset
-    has_boundary: bool
+def is_variable_read(op: Any) -> bool:
+    return op.type in ("ReadVariableOp", "VariableV2")
 
 
-def upstream(
-    values: Iterable[Any], is_boundary: Callable[[Any], bool] = lambda _: False
-) -> Upstream:
-    """What symbolic tensors are computed from, without looking past those on the boundary."""
-    waiting = list(filter(tf.is_symbolic_tensor, values))
-    seen, has_inputs, has_boundary = set(), False, False
+def is_input(op: Any) -> bool:
+    """Whether it brings in something else than a constant, as a feed or a dataset does."""
+    return bool(op.type.startswith("Placeholder") or op.op_def.is_stateful)
+
+
+def needs_inputs(value: Any) -> bool:
+    """Whether a value is computed from anything but constants and variables."""
+    waiting, seen = [value.op] if tf.is_symbolic_tensor(value) else [], set()
     while waiting:
-        tensor = waiting.pop()
-        op = tensor.op
-        if is_boundary(tensor):
-            has_boundary = True
-        elif op not in seen and op.type not in _VARIABLE_OPS:
+        op = waiting.pop()
+        if op not in seen and not is_variable_read(op):
+            if is_input(op):
+                return True
             seen.add(op)
-            has_inputs |= op.type.startswith("Placeholder") or op.op_def.is_stateful
-            waiting += op.inputs
-    return Upstream(has_inputs, has_boundary)
+            waiting += [tensor.op for tensor in op.inputs]
+    return False

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import tensorflow as tf
 
 from hvdbind.tensorflow.accumulation import Accumulator, Round, either
-from hvdbind.tensorflow.reducer import Reducer
+from hvdbind.tensorflow.naming import has_program_order
+from hvdbind.tensorflow.once import Once
+from hvdbind.tensorflow.reducer import Reduce, Reducer
 from hvdbind.tensorflow.replicas import Checker, Rates
-from hvdbind.tensorflow.tracing import as_if_called_directly, upstream
+from hvdbind.tensorflow.tracing import as_if_called_directly, needs_inputs
 from hvdbind.training.rules import Options
 
 
@@ -22,7 +25,6 @@ class _Wrapper(tf.compat.v1.train.Optimizer):
         super().__init__(use_locking, name or f"Distributed{type(optimizer).__name__}")
         self._optimizer = optimizer
         self._reducer = Reducer(options, Checker.new())
-        self._accumulator = Accumulator(self._reducer, options)
         self._passes = options.passes
         self.process_set = options.rule.process_set
         self.__module__ = "horovod.tensorflow"
@@ -37,8 +39,14 @@ class _Wrapper(tf.compat.v1.train.Optimizer):
         rate = own.get("_learning_rate", own.get("_lr"))
         if callable(rate) and tf.executing_eagerly():
             return lambda: [rate()]
-        known = (isinstance(rate, Real) or tf.is_tensor(rate)) and not upstream([rate]).has_inputs
+        known = (isinstance(rate, Real) or tf.is_tensor(rate)) and not needs_inputs(rate)
         return lambda: [rate] * known
+
+    def _reduction(self, values: Any = None) -> Reduce:
+        """It reads the learning rate at once, which a branch of a graph could not."""
+        reducer, rates = self._reducer, self._learning_rates()
+        shared = partial(reducer.reduce_shared, rates=rates, values=values)
+        return partial(reducer.reduce, shared=shared)
 
     def register_local_var(self, var: Any) -> None:
         """Keeps a variable's gradient on this rank."""
@@ -46,6 +54,23 @@ class _Wrapper(tf.compat.v1.train.Optimizer):
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
         return as_if_called_directly(self._optimizer.compute_gradients)(*args, **kwargs)
+
+    def apply_gradients(
+        self, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None
+    ) -> Any:
+        if not (pairs := list(grads_and_vars)):
+            return self._apply(pairs, global_step, name)  # which has the message for this
+        if has_program_order():
+            return self._step(pairs, global_step, name)
+        # The wrapped optimizer lists its own op, which is part of a step and may be in a branch.
+        listed = tf.compat.v1.get_collection_ref(tf.compat.v1.GraphKeys.TRAIN_OP)
+        earlier = list(listed)
+        step = self._step(pairs, global_step, name)
+        listed[:] = [*earlier, step]
+        return step
+
+    def _step(self, pairs: list[Any], global_step: Any, name: str | None) -> Any:
+        raise NotImplementedError
 
     def _apply(self, pairs: list[Any], global_step: Any, name: str | None) -> Any:
         return as_if_called_directly(self._optimizer.apply_gradients)(pairs, global_step, name)
@@ -63,27 +88,40 @@ class _Wrapper(tf.compat.v1.train.Optimizer):
 class ReducingOptimizer(_Wrapper):
     """Reduces in `compute_gradients`, so that a program may clip what it returns."""
 
-    _due: Any = None
+    def __init__(
+        self, optimizer: Any, name: str | None, use_locking: bool, options: Options
+    ) -> None:
+        super().__init__(optimizer, name, use_locking, options)
+        self._accumulator = Accumulator(self._reducer, options)
+        self._once = Once(self._reducer, doubts_sums=True)
+        self._due: dict[int, Any] = {}  # whether each variable's latest sum is reduced
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
         grads, variables = zip(*super().compute_gradients(*args, **kwargs))
-        rates = self._learning_rates()
         if self._passes == 1:
-            return list(zip(self._reducer.reduce(grads, variables, rates), variables))
-        sums, self._due = self._accumulator.add(grads, variables, rates)
+            reduced = self._reducer.reduce_early(grads, variables, self._reduction())
+            return list(zip(reduced, variables))
+        sums, due = self._accumulator.add(grads, variables, self._reduction())
+        self._due.update(dict.fromkeys(map(id, variables), due))
         return list(zip(sums, variables))
 
-    def apply_gradients(
-        self, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None
-    ) -> Any:
-        pairs = list(grads_and_vars)
-        if self._due is None:
-            return self._apply(pairs, global_step, name)
+    def _step(self, pairs: list[Any], global_step: Any, name: str | None) -> Any:
+        """Also reduces gradients that the program has computed in another way."""
+        grads: Sequence[Any]
+        grads, variables = zip(*pairs)
+        if self._passes == 1:
+            reduced = self._once.reduce(grads, variables, self._reduction())
+            return self._apply(list(zip(reduced, variables)), global_step, name)
+        find = self._due.pop if tf.executing_eagerly() else self._due.get
+        due = [find(id(variable), None) for variable in variables][-1]
+        if due is None:
+            own = self._once.as_local(grads, variables)
+            grads, due = self._accumulator.add(own, variables, self._reduction())
         # A pass that is not due must still run, though the branch that it takes needs no gradient.
-        with tf.control_dependencies([grad for grad, _ in pairs if grad is not None]):
+        with tf.control_dependencies([grad for grad in grads if grad is not None]):
             return either(
-                tf.identity(self._due),
-                lambda: self._apply(pairs, global_step, name),
+                tf.identity(due),
+                lambda: self._apply(list(zip(grads, variables)), global_step, name),
                 lambda: None if global_step is None else tf.compat.v1.assign_add(global_step, 1),
             )
 
@@ -93,23 +131,21 @@ class AdasumOptimizer(_Wrapper):
 
     _round: Round | None = None
 
-    def apply_gradients(
-        self, grads_and_vars: Iterable[Any], global_step: Any = None, name: str | None = None
-    ) -> Any:
-        pairs = list(grads_and_vars)
+    def _step(self, pairs: list[Any], global_step: Any, name: str | None) -> Any:
         weights = [variable for grad, variable in pairs if grad is not None]
         self._round = self._round or Round(weights)
-        count, starts, rates = self._round.count, self._round.values, self._learning_rates()
+        starts, local = self._round.values, self._reducer.local
+        reduce = self._reduction([start for w, start in zip(weights, starts) if w not in local])
 
         def remember() -> Any:
             return [start.assign(weight) for start, weight in zip(starts, weights)]
 
         def combine() -> Any:
             changes = [w.read_value() - start for w, start in zip(weights, starts)]
-            combined = self._reducer.reduce(changes, weights, rates, starts)
+            combined = reduce(changes, weights)
             return [w.assign(start + change) for w, start, change in zip(weights, starts, combined)]
 
-        taken = tf.identity(count.assign_add(1))
+        taken = self._round.begin_pass()
         with tf.control_dependencies(
             [either(tf.equal((taken - 1) % self._passes, 0), remember, list)]
         ):

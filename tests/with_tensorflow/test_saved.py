@@ -49,8 +49,22 @@ def test_a_saved_model_may_have_functions_with_collectives(hvd, fw, passes):
     fw.check(loaded.weight, 1 - 2 * passes * total(hvd))
 
 
-def test_a_new_job_with_tf1_behaviour(programs):
+def test_a_meta_graph_may_have_local_passes(hvd):
+    tf1 = tf.compat.v1
+    with tf.Graph().as_default():
+        plain = tf1.train.GradientDescentOptimizer(1.0)
+        optimizer = hvd.DistributedOptimizer(plain, op=hvd.Sum, backward_passes_per_step=2)
+        optimizer.minimize(tf1.Variable(0.0) * (hvd.rank() + 1))
+        saved = tf1.train.export_meta_graph()
+    with tf.Graph().as_default(), tf1.Session() as session:
+        tf1.train.import_meta_graph(saved)
+        session.run(tf1.global_variables_initializer())
+        for _ in range(2):
+            session.run(tf1.get_collection(tf1.GraphKeys.TRAIN_OP))
+        assert session.run(tf1.global_variables()[0]) == -2 * total(hvd)
 
+
+def test_a_new_job_with_tf1_behaviour(programs):
     program = Path(__file__).with_name("use_tf1.py")
     ran = programs.run([*launcher(programs.engine, 2), sys.executable, program])
     assert ran.stdout.count("all checks passed") == 2

@@ -83,6 +83,100 @@ def test_a_partial_tape_keeps_local_gradients(hvd, fw, scale):
     fw.check(averaged, (hvd.size() - 1) / 2, 1e-6)
 
 
+@pytest.mark.parametrize("traced", [False, True])
+def test_clients_may_replace_a_tapes_gradient(hvd, fw, traced):
+    """Merlin's distributed-embeddings has done so on the object, and earlier on its class."""
+    weights = shared, table = [tf.Variable(1.0), tf.Variable(1.0)]
+
+    def on_the_class(tape):
+        def gradient(self, target, sources):
+            first, second = super(type(self), self).gradient(target, sources)
+            return [*self._allreduce_grads([first], sources[:1]), second / hvd.size()]
+
+        type(tape).gradient = gradient
+
+    def on_the_object(tape):
+        tape.register_local_source(*[v for v in tape.watched_variables() if v is table])
+        tape.earlier = tape.gradient
+        tape.gradient = lambda *args: tape.earlier(*args, use_generic_names=True)
+
+    def gradients(replace, slope):
+        with tf.GradientTape(persistent=True) as plain:
+            loss = (shared + table) * slope
+        tape = hvd.DistributedGradientTape(plain)
+        replace(tape)
+        return [*tape.gradient(loss, weights), *plain.gradient(loss, weights)]
+
+    own, mean = hvd.rank() + 1.0, total(hvd) / hvd.size()
+    run = tf.function(gradients) if traced else gradients
+    for replace, second in [(on_the_class, own), (on_the_object, own), (id, total(hvd))]:
+        fw.check(
+            tf.stack(run(replace, tf.constant(own))), [mean, second / hvd.size(), own, own], 1e-6
+        )
+
+
+@pytest.mark.native
+def test_a_compiled_step_may_edit_a_tapes_sums_by_an_argument(hvd, fw):
+    weight, sgd = tf.Variable(0.0), tf1.train.GradientDescentOptimizer(1.0)
+    optimizer = hvd.DistributedOptimizer(sgd, op=hvd.Sum)
+
+    @tf.function(jit_compile=hvd.rank() == 0)
+    def step(slope, factor):
+        with hvd.DistributedGradientTape(tf.GradientTape(), op=hvd.Sum) as tape:
+            loss = weight * slope
+        optimizer.apply_gradients([(tape.gradient(loss, weight) * factor, weight)])
+
+    step(tf.constant(hvd.rank() + 1.0), tf.constant(2.0))
+    fw.check(weight, -2 * total(hvd))
+
+
+def test_a_tape_that_is_wrapped_twice_sums_once(hvd, fw):
+    weight, tape = tf.Variable(1.0), tf.GradientTape()
+    for _ in range(2):
+        tape = hvd.DistributedGradientTape(tape, op=hvd.Sum)
+    with tape:
+        loss = weight * (hvd.rank() + 1)
+    fw.check(tape.gradient(loss, weight), total(hvd))
+
+
+@pytest.mark.min_ranks(2)
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("op", ["Average", "Sum"])
+def test_a_v1_optimizer_reduces_once_wherever_gradients_come_from(hvd, fw, op, passes):
+    with tf.Graph().as_default(), tf1.Session() as session:
+        slope, factor = tf1.placeholder(tf.float32, []), tf1.placeholder(tf.float32, [])
+        options = {"op": getattr(hvd, op), "backward_passes_per_step": passes}
+
+        def by_hand(_, weight):
+            return hvd.allreduce(tf.gradients(weight * slope, weight)[0], op=options["op"])
+
+        def from_a_tape(_, weight):
+            with tf.GradientTape() as tape:
+                loss = weight * slope
+            return tape.gradient(loss, weight)
+
+        def computed(optimizer, weight):
+            return optimizer.compute_gradients(weight * slope, [weight])[0][0]
+
+        def unreduced(_, weight):
+            return tf.gradients(weight * slope, weight)[0]
+
+        weights, steps = [], []
+        for source in (by_hand, from_a_tape, computed, unreduced):
+            optimizer = hvd.DistributedOptimizer(tf1.train.GradientDescentOptimizer(1.0), **options)
+            weights.append(weight := tf1.Variable(0.0))
+            steps.append(optimizer.apply_gradients([(source(optimizer, weight) * factor, weight)]))
+        session.run(tf1.global_variables_initializer())
+        feeds = {slope: hvd.rank() + 1, factor: 3}
+        if op == "Sum":  # it may as well be a sum that each rank has edited in its own way
+            with pytest.raises(tf.errors.InvalidArgumentError, match="let compute_gradients"):
+                session.run(steps.pop(), feeds)
+        for step in steps * passes:
+            session.run(step, feeds)
+        expected = -3 * passes * total(hvd) / (1 if op == "Sum" else hvd.size())
+        fw.check(np.array(session.run(weights[: len(steps)])), [expected] * len(steps), 1e-6)
+
+
 def train_v1(wrap, ranks, hooks=(), offset=0, passes=1):
     """Each step sees the same batch. Returns the weights and the global step."""
     with tf.Graph().as_default():

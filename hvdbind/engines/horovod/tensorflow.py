@@ -46,7 +46,8 @@ class Calls:
             raise ValueError(
                 f"Duplicate name: {submission.kind} {submission.name!r} is still in flight."
             )
-        values = [np.asarray(tensor) for tensor in submission.tensors]
+        # TensorFlow cannot give a bfloat16 scalar as an array.
+        values = [np.asarray(t.numpy() if tf.is_tensor(t) else t) for t in submission.tensors]
 
         def build() -> tuple[list[Tensor], dict[Tensor, Any]]:
             inputs = [tf.compat.v1.placeholder(value.dtype, value.shape) for value in values]
