@@ -87,7 +87,3 @@ def _order_in_inductor(op: Any) -> None:
         return results
 
     lowering.lowerings[op] = lower
-
-
-def takes_collectives() -> bool:
-    return IS_SUPPORTED

@@ -56,8 +56,9 @@ def hvdrun(row, package, folder, *arguments):
     variables = {**os.environ, **dict(row.variables), "PYTHONPATH": ":".join(map(str, paths))}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or every import would compile a framework
     launcher = [python, "-m", "hvdbind.runner", "-np", "2", "--start-timeout", str(TIME_LIMIT)]
+    limit = ["timeout", "--foreground", "--verbose", "--kill-after=30", str(TIME_LIMIT)]
     job = subprocess.run(
-        ["timeout", "--verbose", "--kill-after=30", str(TIME_LIMIT), *launcher, python, *arguments],
+        [*limit, *launcher, python, *arguments],
         cwd=folder, env=variables, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
     )  # fmt: skip
     if job.returncode:

@@ -3,6 +3,7 @@
 import checks
 import torch
 from outcomes import BREAKS_GRAPH, IN_GRAPH, Outcome
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import hvdbind.torch as hvd
 
@@ -43,6 +44,16 @@ def check_handles(own):
         return hvd.synchronize(handle) + hvd.allreduce_(own + hvd.broadcast_object(1), op=hvd.Sum)
 
     checks.same(compiled(run)(own), [2 * 3 + 5])
+
+
+def check_make_fx(own, whole):
+    """Its graph holds the collective, or it is refused. It is never left out."""
+    try:
+        graph = make_fx(lambda own: hvd.allreduce(own, op=hvd.Sum))(own)
+    except RuntimeError as error:
+        assert not whole and "cannot record" in str(error)
+    else:
+        checks.same(graph(own * 10), [30])
 
 
 def check_order_under_inductor(own):
@@ -88,6 +99,7 @@ def check():
     whole = takes_collectives()
     check_collectives(own, whole)
     check_handles(number)
+    check_make_fx(number, whole)
     check_training(compiled)
     if whole:
         check_order_under_inductor(number)
