@@ -1,6 +1,7 @@
 """hvdrun's flags, and the files that users write for it."""
 
 import re
+import shlex
 import socket
 import sys
 
@@ -52,12 +53,16 @@ def test_ipv6_addresses():
         ("-H [::1]:1", "::1"),
         ("-H {own}:1", "{own}"),
         ("-H localhost:1,[2001:db8::2]:0", "{own}"),
+        ("--host-discovery-script 'echo localhost'", "{own}"),
+        ("--host-discovery-script 'echo {own}'", "{own}"),
     ],
 )
 def test_the_name_of_the_host_is_one_that_peers_can_use(programs, hosts, name):
     own = socket.gethostname()
-    found = variables(programs, *hosts.format(own=own).split())
-    assert found["HOROVOD_HOSTNAME"] == name.format(own=own)
+    source = f"{INIT[-1]}; import os; print(os.environ['HOROVOD_HOSTNAME'])"
+    flags = shlex.split(hosts.format(own=own))
+    ran = programs.run([*HVDRUN, "-np", "1", *flags, sys.executable, "-c", source])
+    assert ran.stdout == f"[0]<stdout>:{name.format(own=own)}\n"
 
 
 @pytest.mark.parametrize(
