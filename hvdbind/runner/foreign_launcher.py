@@ -19,11 +19,12 @@ import psutil
 
 from hvdbind.runner import handover
 from hvdbind.runner.lifeline import Lifeline
-from hvdbind.runner.output import PIPE_BYTES, Relay
+from hvdbind.runner.output import HOLD_SECONDS, PIPE_BYTES, Relay
 from hvdbind.runner.plan import Plan
 from hvdbind.runner.signals import Signals
 
 POLL_SECONDS = 0.02
+BUSY_HOLD_SECONDS = 1.0  # while output streams in, the end of a line may be queued behind it
 
 _HELPERS = re.compile(r"hydra_|pmi_proxy|orted|prted|ssh$")
 _TAG_START = re.compile(rb"\[[\d,]*(\](<[a-z]*(>:?)?)?)?\Z")
@@ -133,7 +134,7 @@ class _Attendant:
                 untagger.feed(data)
             if descriptor in ready and not data:
                 del self._streams[descriptor]
-        self._relay.release()
+        self._relay.release(BUSY_HOLD_SECONDS if ready else HOLD_SECONDS)
 
     def _relay_typing(self) -> None:
         """Open MPI reads only its own terminal. In the background, typing is for the shell."""

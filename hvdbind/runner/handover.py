@@ -130,7 +130,7 @@ def _open_mpi(mpiexec: _Mpiexec, plan: Plan, hosts: str, variables: dict[str, st
         defaults["plm_rsh_args"] = " ".join(plan.ssh_options)
     if names := ",".join(settings.interfaces(plan.environment)):
         defaults.update(btl_tcp_if_include=names, oob_tcp_if_include=names)
-    options = ["--allow-run-as-root", "--oversubscribe", "--tag-output", "-n", str(plan.size)]
+    options = ["--allow-run-as-root", "--oversubscribe", "-n", str(plan.size)]
     if hosts:
         options += ["-H", hosts]
         options += [
@@ -139,8 +139,10 @@ def _open_mpi(mpiexec: _Mpiexec, plan: Plan, hosts: str, variables: dict[str, st
     variables = {**{f"OMPI_MCA_{name}": value for name, value in defaults.items()}, **variables}
     command = [mpiexec.path, *options, *plan.mpi_options]
     if not re.search(r"\) [1-4]\.", mpiexec.version):
-        return Invocation([*command, *plan.command], variables, re.compile(_TAG + b" ?"))
-    command += [sys.executable, "-I", "-S", padding.__file__, *plan.command]
+        # Unless its output is raw, it joins the unfinished lines of different ranks and streams.
+        command += ["--output", "tag:raw", *plan.command]
+        return Invocation(command, variables, re.compile(_TAG + b" ?"))
+    command += ["--tag-output", sys.executable, "-I", "-S", padding.__file__, *plan.command]
     return Invocation(command, variables, re.compile(_TAG), padding.FILLER)
 
 

@@ -28,7 +28,13 @@ class Lifeline:
         with suppress(ProcessLookupError):
             fcntl.fcntl(self.descriptor, fcntl.F_SETOWN, target)
 
+    def settle(self) -> None:
+        """Frees a descriptor, after which the target cannot change."""
+        os.close(self.descriptor)
+        self.descriptor = -1
+
     def close(self) -> None:
         """Kills what is left of the target."""
         os.close(self._writing)
-        os.close(self.descriptor)
+        if self.descriptor >= 0:
+            self.settle()

@@ -191,9 +191,10 @@ class Relay:
         """A line of the launcher's own."""
         self._own.feed(os.fsencode(text) + b"\n")
 
-    def release(self) -> None:
+    def release(self, older_than: float = HOLD_SECONDS) -> None:
+        """Shows the unfinished lines that have waited for that long."""
         for source in (*self._sources.values(), *self._unlabelled.values()):
-            source.release(older_than=HOLD_SECONDS)
+            source.release(older_than)
         self._check_writes()
 
     def _check_writes(self) -> None:

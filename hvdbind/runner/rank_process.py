@@ -55,6 +55,7 @@ class RankProcess:
             self._lifelines = stack.pop_all()
         leaders_lifeline, self._programs_lifeline = lifelines
         leaders_lifeline.tie(-self._process.pid)
+        leaders_lifeline.settle()
         assert self._process.stdout and self._process.stderr
         self.pid = self._process.pid
         self.pipes = {1: self._process.stdout, 2: self._process.stderr}  # those still open
