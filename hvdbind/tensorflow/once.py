@@ -71,7 +71,7 @@ class Once:
     ) -> list[Any]:
         if not self._reducer.rule.may_be_shared():
             return if_local(list(grads), list(variables))
-        actions = {
+        actions: dict[_State, Reduce] = {
             _State.REDUCED: partial(self._reducer.among_members, if_reduced),
             _State.LOCAL: if_local,
             _State.DOUBTED: partial(
@@ -110,7 +110,7 @@ class Once:
                 return _State.REDUCED
             if not eagerly and (grad is None or Origin.LOCAL in origin):
                 return _State.LOCAL
-            return _State.DOUBTED if is_doubted or Origin.REDUCED in origin else _State.LOCAL
+            return _State.DOUBTED if is_doubted or origin & Origin.REDUCED else _State.LOCAL
 
         return list(map(state, grads, origins, doubts))
 
