@@ -85,16 +85,8 @@ def test_a_rank_that_raises_ends_a_job_of_mpiexec_on_one_host(programs):
 def test_the_wait_for_mpi_to_start_has_limits_and_may_be_resumed(programs, mpiexec):
     require(MPIRUN[0] in mpiexec and not shutil.which(MPIRUN[0]) and "install openmpi-bin")
     source = """
-if hvdbind.topology().rank == 0:
-    os.environ["HOROVOD_STALL_CHECK_TIME_SECONDS"] = "0.1"
-    os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] = "0.5"
-    with pytest.raises(hvd.HorovodInternalError, match="in MPI.*SHUTDOWN_TIME_SECONDS"):
-        hvd.init()
-    del os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"]
-    open("given up", "w").close()
-while not os.path.exists("given up"):
-    time.sleep(0.02)
-hvd.init()
+from harness.second_init import init_after_a_timeout
+init_after_a_timeout(0, "in MPI.*SHUTDOWN_TIME_SECONDS")
 assert hvd.allgather_object(hvd.rank()) == [0, 1, 2]
 rank = hvd.rank()
 hvd.shutdown()

@@ -39,15 +39,8 @@ def test_ranks_started_by_hand(programs, ipv6):
 
 def test_under_hvdrun_the_job_forms_after_an_init_that_timed_out(programs, ipv6):
     source = """
-if hvdbind.topology().rank:
-    os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] = "0.2"
-    with pytest.raises(hvd.HorovodInternalError, match="waited"):
-        hvd.init()
-    del os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"]
-    open("given up", "w").close()
-while not os.path.exists("given up"):
-    time.sleep(0.02)
-hvd.init()
+from harness.second_init import init_after_a_timeout
+init_after_a_timeout(1, "SHUTDOWN_TIME_SECONDS")
 assert (hvd.allreduce(np.full(100_000, hvd.rank() + 1), op=hvd.Sum) == 3).all()
 assert hvd.cross_size() == 2
 """
