@@ -258,7 +258,8 @@ class RayExecutor:
 
     def _collect(self, references: list[Any], callbacks: Callbacks = None) -> list[Any]:
         """Raises at the first failure, since the other ranks may wait for that one for ever."""
-        results, victim, give_up = {}, None, math.inf
+        results: dict[Any, Any] = {}
+        victim, give_up = None, math.inf
         self._unfinished = references
         while self._unfinished and time.monotonic() < give_up:
             seconds = LOG_SECONDS if callbacks or victim else None
