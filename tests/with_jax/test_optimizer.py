@@ -79,7 +79,7 @@ def test_a_line_search_sees_the_loss_of_the_combined_batch(hvd, search):
         params = make_params()
         value, grad = jax.value_and_grad(loss)(params, rows)
         extra = {"value": value, "grad": grad, "value_fn": loss, "rows": rows}
-        return optimizer.update(grad, optimizer.init(params), params, **extra)[0]
+        return jax.jit(lambda: optimizer.update(grad, optimizer.init(params), params, **extra)[0])()
 
     ours = minimise(hvd.DistributedOptimizer, batch([hvd.rank()], [0]))
     assert_same(ours, minimise(lambda optimizer: optimizer, batch(range(hvd.size()), [0])))
