@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import zlib
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -26,14 +27,23 @@ def set_extra_states(entries: Mapping[Any, Any], states: Mapping[str, Any]) -> N
     modules = [m for m in instances(Module) if "_modules" in vars(m)] if changed else []
     for key, state in changed.items():
         found = _owners(key, entries, modules)
-        if len(found) > 1 or (found and type(found[0]).set_extra_state is Module.set_extra_state):
-            reason = "several modules fit it" if found[1:] else "its module has no set_extra_state"
+        if obstacle := _obstacle(found, modules):
             raise ValueError(
-                f"{key!r} differs from the root's, and cannot be set in place, as {reason}. Call "
-                "model.load_state_dict(hvd.broadcast_object(model.state_dict(), root_rank))."
+                f"{key!r} differs from the root's, and cannot be set in place, as {obstacle}. "
+                "Call model.load_state_dict(hvd.broadcast_object(model.state_dict(), root_rank))."
             )
         for module in found:  # none, if the dict is a copy that the program has yet to load
             module.set_extra_state(state)
+
+
+def _obstacle(found: list[Module], modules: list[Module]) -> str | None:
+    if len(found) > 1:
+        return "several modules fit it"
+    if found and type(found[0]).set_extra_state is Module.set_extra_state:
+        return "its module has no set_extra_state"
+    if gc.get_freeze_count() and not any(map(_has_extra_state, modules)):
+        return "gc.freeze() hides its module"
+    return None
 
 
 def _owners(key: str, entries: Mapping[Any, Any], modules: list[Module]) -> list[Module]:

@@ -1,6 +1,7 @@
 """Programs that plain torch runs must train to the same weights on N ranks."""
 
 import copy
+import gc
 import io
 import pickle
 from contextlib import nullcontext
@@ -245,6 +246,14 @@ def test_extra_state_whose_module_cannot_be_told_is_an_error(hvd):
     twin_modules = [Calibrated([7 + hvd.rank()]) for _ in range(2)]
     with pytest.raises(ValueError, match="load_state_dict") if hvd.rank() else nullcontext():
         hvd.broadcast_parameters(twin_modules[0].state_dict(), root_rank=0)
+
+
+def test_extra_state_whose_module_is_frozen_out_of_sight_is_an_error(hvd):
+    gc.collect()
+    model = Versioned(hvd.rank(), 0)
+    gc.freeze()
+    with pytest.raises(ValueError, match="freeze") if hvd.rank() else nullcontext():
+        hvd.broadcast_parameters(model.state_dict(), root_rank=0)
 
 
 def test_extra_state_in_an_elastic_state(hvd):
