@@ -1,7 +1,7 @@
 """All that the binding needs of JAX's private names: an effect that keeps ops in order.
 
 JAX hears of it only when the first op is traced. On a JAX whose internals we do not know, an op is
-an ordered `io_callback`, which is slower and cannot stand in `remat` or a custom derivative.
+an ordered `io_callback`, which is slower and has no gradient under `remat`.
 """
 
 from __future__ import annotations

@@ -1,5 +1,7 @@
 """`fit` with Horovod's optimizer and callbacks, for Keras 2 and 3."""
 
+import os
+
 import checks
 
 
@@ -18,7 +20,8 @@ def check_training(hvd, keras, jit_compile):
     checks.check_trained(*model.get_weights())
     checks.same(*hvd.allgather_object(history.history["loss"]))
 
-    model.save(path := f"model-{hvd.rank()}.keras")
+    os.mkdir(folder := f"rank-{hvd.rank()}")  # Keras 3.4 writes a file of a fixed name beside it
+    model.save(path := f"{folder}/model.keras")
     opened = hvd.load_model(path)
     opened.train_on_batch(features, targets)
     checks.check_trained(*opened.get_weights(), checks.STEPS + 1)
