@@ -28,3 +28,9 @@ def monitor_of(callback: Any) -> str | None:
     return (
         monitor if isinstance(monitor, str) and getattr(callback, "save_best_only", True) else None
     )
+
+
+def steps_of(listed: Any) -> int | None:
+    """The length of an epoch, if Keras knows it."""
+    steps: int | None = (getattr(listed, "params", None) or {}).get("steps")
+    return steps

@@ -15,7 +15,7 @@ import numpy as np
 from hvdbind.common.collectives import Call, run
 from hvdbind.common.process_sets import ProcessSet, global_process_set, members_of
 from hvdbind.contract.ops import ALLREDUCE, Sum
-from hvdbind.keras.additions import Addition, find, monitor_of
+from hvdbind.keras.additions import Addition, find, monitor_of, steps_of
 from hvdbind.keras.callbacks import (
     BroadcastGlobalVariablesCallback,
     MetricAverageCallback,
@@ -48,14 +48,15 @@ def arrange(listed: Any) -> None:
     if not ((averaging or calling) and may_have_peers()):
         return
     end = listed.callbacks.index(averaging[-1]) if averaging else len(listed.callbacks)
+    model = getattr(listed, "model", None)  # a loop of the program's own need not give one
     everyone = backend.hvd.allgather_object(_needs_of(listed, end))
     for callback in broadcasting:
         callback.ranks_must_agree = any(each.monitors or each.watches_for_nan for each in everyone)
     if averaging:
         monitors = {monitor for each in everyone for monitor in each.monitors}
         _average_before(listed, end, monitors, global_process_set)
-        listed.callbacks.append(_StopTogether(listed.model))
-    rules = [each.options.rule for each in distributions_of(listed.model)]
+        listed.callbacks.append(_StopTogether(model))
+    rules = [each.options.rule for each in distributions_of(model)]
     if not (rules and rules[0].is_shared()):
         return
     process_set = rules[0].process_set
@@ -69,8 +70,7 @@ def arrange(listed: Any) -> None:
 def _needs_of(listed: Any, end: int) -> _Needs:
     metrics = map(monitor_of, listed.callbacks[:end])
     monitors = [_Monitor(position, metric) for position, metric in enumerate(metrics) if metric]
-    steps = (getattr(listed, "params", None) or {}).get("steps")
-    return _Needs(monitors, bool(find(listed, keras.callbacks.TerminateOnNaN)), steps)
+    return _Needs(monitors, bool(find(listed, keras.callbacks.TerminateOnNaN)), steps_of(listed))
 
 
 def _common_monitors(members: Sequence[_Needs]) -> set[_Monitor]:

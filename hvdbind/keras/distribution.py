@@ -106,7 +106,7 @@ def distribution_of(optimizer: Any) -> Distribution | None:
 def optimizers_of(model: Any) -> list[Any]:
     """The compiled optimizer, and then any others that a model keeps, as a GAN does."""
     held = [getattr(model, "optimizer", None)]
-    for _, value in sorted(vars(model).items()):
+    for _, value in sorted(getattr(model, "__dict__", {}).items()):
         held += value if isinstance(value, (list, tuple)) else [value]
     return list(
         {id(each): each for each in held if hasattr(type(each), "apply_gradients")}.values()

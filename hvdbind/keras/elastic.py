@@ -29,7 +29,7 @@ run = backend.hvd.elastic.run
 class Progress(NamedTuple):
     """How far a `fit` has come, beyond what the model shows."""
 
-    counters: dict[str, dict[str, Any]]  # those of each callback that monitors a metric
+    counters: dict[str, dict[str, Any]]  # for each callback that has any
     steps: int | None  # in an epoch
     ranks: int
     batches: int = 0  # that the current epoch has finished

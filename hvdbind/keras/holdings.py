@@ -67,10 +67,7 @@ class Holdings:
         variables = list(self._variables)
         everyone = backend.hvd.allgather_object(list(map(self._trained_by, self._optimizers)))
         for optimizer, *each_trains in zip(self._optimizers, *everyone):
-            # Often only the root has loaded a checkpoint, and so only its optimizer has slots.
-            known = [trained for trained in each_trains if trained is not None]
-            if known and (len(known) == len(each_trains) or slots.ELSEWHERE not in known[0]):
-                self._build(optimizer, known[0])
+            if self._build_alike(optimizer, each_trains):
                 variables += self._state_of(optimizer)
         bulk = list(filter(_is_bulk, variables))
         backend.broadcast_variables(bulk, root_rank, device)
@@ -89,8 +86,18 @@ class Holdings:
         return _without(slots.variables_of(optimizer), local)
 
     def _build(self, optimizer: Any, trained: list[int]) -> None:
-        if self._trained_by(optimizer) is None and slots.ELSEWHERE not in trained:
+        if slots.ELSEWHERE not in trained:
             slots.build(optimizer, [self._all_variables[index] for index in trained])
+
+    def _build_alike(self, optimizer: Any, each_trains: Sequence[list[int] | None]) -> bool:
+        """Whether all ranks now have its slots. Often only the root has loaded a checkpoint."""
+        known = [trained for trained in each_trains if trained is not None]
+        most = max(known, key=len, default=[slots.ELSEWHERE])
+        # With local variables, the ranks may have the same variable at different positions.
+        if self._local or slots.ELSEWHERE in most:
+            return len(known) == len(each_trains)
+        self._build(optimizer, most)
+        return True
 
     def _initial_values(self, optimizer: Any, trained: list[int]) -> list[Any]:
         """For an optimizer that has made its slots since the snapshot."""

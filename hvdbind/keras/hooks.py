@@ -103,6 +103,7 @@ def _preparing(own: Method, support: Any) -> Method:
         distribution = distribution_of(getattr(self, "optimizer", None))
         if not distribution:
             loaded.refuse_training_alone(self)
+            _refuse_scaling_before_reducing(getattr(self, "optimizer", None))
         if distribution and self not in distribution.models:
             distribution.models.add(self)
             self.train_function = None  # one that was traced before the wrapping would train alone
@@ -114,6 +115,16 @@ def _preparing(own: Method, support: Any) -> Method:
         return own(self, *args, **kwargs)
 
     return make_train_function
+
+
+def _refuse_scaling_before_reducing(optimizer: Any) -> None:
+    parts = getattr(getattr(optimizer, "inner_optimizer", None), "optimizers", ())
+    if any(map(distribution_of, parts)):
+        raise ValueError(
+            "With loss scaling, a rank that overflows would skip the optimizers within a "
+            "MultiOptimizer while the others wait for it. Give the MultiOptimizer itself to "
+            "DistributedOptimizer, and not its parts."
+        )
 
 
 def _compiles_collectives(model: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
@@ -33,11 +33,12 @@ def _variable(name: str, variable: Any) -> Part:
     return Part(name, partial(copy_of, variable), partial(write, variable), variable)
 
 
-def _is_a(value: Any, package: str, *names: str) -> bool:
+@cache
+def _is_a(kind: type, package: str, *names: str) -> bool:
     """By its name, since the package need not be installed."""
     return any(
         base.__name__ in names and base.__module__.partition(".")[0] == package
-        for base in type(value).__mro__
+        for base in kind.__mro__
     )
 
 
@@ -46,15 +47,15 @@ def _attributes(layer: Any) -> Iterator[Part]:
         random._maybe_init()
         if random._generator is not None:
             yield _variable("generator", random._generator.state)
-    if _is_a(layer, "keras", "TorchModuleWrapper"):
+    if _is_a(layer.__class__, "keras", "TorchModuleWrapper"):
         for name, buffer in layer.module.named_buffers():
             yield Part(name, partial(copy_of, buffer), partial(_fill, buffer))
     for name, value in vars(layer).items():
-        if _is_a(value, "tensorflow", "Generator"):
+        if _is_a(value.__class__, "tensorflow", "Generator"):
             yield _variable(name, value.state)
-        elif _is_a(value, "tensorflow", "Variable") and not name.startswith("_"):
+        elif _is_a(value.__class__, "tensorflow", "Variable") and not name.startswith("_"):
             yield _variable(name, value)
-        elif _is_a(value, "tensorflow", "MutableHashTable", "DenseHashTable"):
+        elif _is_a(value.__class__, "tensorflow", "MutableHashTable", "DenseHashTable"):
             yield Part(name, partial(_export, value), partial(_refill, value), is_table=True)
 
 
@@ -91,9 +92,9 @@ def _vocabulary(layer: Any) -> list[Any]:
     return [layer.get_vocabulary(), None if weights is None else read(weights).tolist()]
 
 
-def _constant(layer: Any, name: str) -> list[Any]:
+def _constant(layer: Any, name: str) -> Any:
     value = getattr(layer, name)
-    return np.asarray(value if isinstance(value, (list, tuple)) else read(value)).tolist()  # type: ignore[no-any-return]
+    return np.asarray(value if isinstance(value, (list, tuple)) else read(value)).tolist()
 
 
 def _set_constant(layer: Any, name: str, value: list[Any]) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hvdbind.common.basics import size
-from hvdbind.keras.additions import Addition, find, monitor_of
+from hvdbind.keras.additions import Addition, find, monitor_of, steps_of
 from hvdbind.keras.distribution import distributions_of
 from hvdbind.keras.elastic import (
     CommitStateCallback,
@@ -22,7 +22,8 @@ from hvdbind.keras.elastic import (
 from hvdbind.keras.library import keras
 from hvdbind.keras.values import steps_per_execution
 
-_COUNTERS = ("best", "best_epoch", "best_weights", "cooldown_counter", "wait")
+_SWAPPED = "_ema_weights_in_model"  # of SwapEMAWeights
+_COUNTERS = ("best", "best_epoch", "best_weights", "cooldown_counter", "wait", _SWAPPED)
 
 
 def arrange(listed: Any) -> None:
@@ -39,22 +40,24 @@ class _ProgressKeeper(Addition):
         super().__init__()
         self._listed = listed
         self._state = state
-        self._steps = (getattr(listed, "params", None) or {}).get("steps")
+        self._steps = steps_of(listed)
         # The ranks' lists differ, so a callback is known by what it does.
-        self._monitoring: dict[str, Any] = {}
+        self._counting: dict[str, Any] = {}
         numbers = Counter[str]()
-        for callback in filter(monitor_of, listed.callbacks):
-            kind = f"{type(callback).__name__} of {callback.monitor}"
-            numbers[kind] += 1
-            self._monitoring[f"{kind} {numbers[kind]}"] = callback
+        for callback in listed.callbacks:
+            if monitor_of(callback) or hasattr(callback, _SWAPPED):
+                kind = f"{type(callback).__name__} of {monitor_of(callback)}"
+                numbers[kind] += 1
+                self._counting[f"{kind} {numbers[kind]}"] = callback
 
     def on_train_begin(self, logs: Any = None) -> None:
         earlier, finished = self._state.fit_progress, 0
         if earlier and earlier.interrupted:
-            for name, callback in self._monitoring.items():
+            for name, callback in self._counting.items():
                 vars(callback).update(earlier.counters.get(name, {}))
             finished = self._finished_batches(earlier)
         if finished:
+            self._state.batch = finished - 1  # type: ignore[attr-defined]
             _pass_over(self._listed, finished)
         self._note(finished)
 
@@ -70,7 +73,7 @@ class _ProgressKeeper(Addition):
     def _note(self, batches: int) -> None:
         counters = {
             name: {key: vars(callback)[key] for key in _COUNTERS if key in vars(callback)}
-            for name, callback in self._monitoring.items()
+            for name, callback in self._counting.items()
         }
         self._state.fit_progress = Progress(counters, self._steps, size(), batches)
 
@@ -86,7 +89,6 @@ class _ProgressKeeper(Addition):
         if steps != earlier.steps and not is_redivided:
             return 0
         finished: int = earlier.batches * steps // earlier.steps
-        self._state.batch = finished - 1  # type: ignore[attr-defined]
         # A reset drops the gradients of passes that have not yet made a step.
         passes = max(
             (each.options.passes for each in distributions_of(self._state.model)), default=1
@@ -109,10 +111,10 @@ def _pass_over(listed: Any, batches: int) -> None:
         return ({}, *state) if state else {}
 
     def on_train_batch_begin(batch: int, logs: Any = None) -> None:
-        nonlocal executions, is_passing, train
+        nonlocal executions, is_passing
         if is_passing := executions > 0:
             executions -= 1
-            train, model.train_function = model.train_function, draw
+            model.train_function = draw
         else:
             begin(batch, logs)
 

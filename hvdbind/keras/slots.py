@@ -21,6 +21,13 @@ def _is_legacy(optimizer: Any) -> bool:
     return hasattr(_inner(optimizer), "get_slot_names")
 
 
+def _is_built(optimizer: Any) -> bool:
+    inner = _inner(optimizer)
+    if _is_legacy(optimizer):
+        return getattr(inner, "_iterations", True) is not None
+    return bool(optimizer.built if is_keras_3(optimizer) else hasattr(inner, "_index_dict"))
+
+
 def _listed(optimizer: Any) -> list[Any]:
     variables = optimizer.variables
     return list(variables() if callable(variables) else variables)
@@ -33,6 +40,8 @@ def variables_of(optimizer: Any) -> list[Any]:
     inner, scale = _inner(optimizer), getattr(optimizer, "_loss_scale", None)
     unlisted = [getattr(scale, name, None) for name in ("current_loss_scale", "counter")]
     if _is_legacy(optimizer):
+        if not _is_built(optimizer):  # it makes each variable when that is first read
+            return []
         unlisted += [value for _, value in sorted(getattr(inner, "_hyper", {}).items())]
     else:
         unlisted.append(getattr(inner, "_learning_rate", None))
@@ -43,23 +52,23 @@ def build(optimizer: Any, variables: list[Any]) -> None:
     """Makes the slots, unless they exist."""
     if hasattr(optimizer, "_create_all_weights"):
         optimizer._create_all_weights(variables)
-    elif hasattr(optimizer, "build") and not getattr(optimizer, "built", False):
+    elif hasattr(optimizer, "build") and not _is_built(optimizer):
         optimizer.build(variables)
 
 
 def trained_among(optimizer: Any, weights: Sequence[Any]) -> list[int] | None:
     """The positions of the variables that it was built for, in its order. None if it is unbuilt."""
+    if not _is_built(optimizer):
+        return None
     inner = _inner(optimizer)
     if _is_legacy(optimizer):
-        if not getattr(inner, "_hypers_created", True):
-            return None
         return [index for index, weight in enumerate(weights) if slots_of(inner, [weight])]
     if is_keras_3(optimizer):
         key, keys = id, list(map(id, inner._trainable_variables))
     else:
-        key, keys = inner._var_key, list(getattr(inner, "_index_dict", ()))
+        key, keys = inner._var_key, list(inner._index_dict)
     positions = {key(weight): index for index, weight in enumerate(weights)}
-    return [positions.get(each, ELSEWHERE) for each in keys] or None
+    return [positions.get(each, ELSEWHERE) for each in keys]
 
 
 def slots_of(optimizer: Any, variables: Sequence[Any]) -> list[Any]:

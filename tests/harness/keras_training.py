@@ -4,8 +4,12 @@ import importlib
 import os
 
 import numpy as np
+import pytest
 
 STEPS, BATCH = 4, 3
+
+# For what differs between Keras 2 and 3, but not between backends. These two take the least time.
+on_each_keras = pytest.mark.frameworks("keras-2", "keras-torch")
 
 
 def library():

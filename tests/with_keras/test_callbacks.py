@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness.keras_training import STEPS, compiled, data, fit, library, rate_of
+from harness.keras_training import STEPS, compiled, data, fit, library, on_each_keras, rate_of
 
 pytestmark = pytest.mark.min_ranks(2)
 
@@ -16,6 +16,7 @@ def scoring(hvd):
     )
 
 
+@on_each_keras
 @pytest.mark.parametrize("ours", ["average", "broadcast"])
 def test_a_monitored_metric_is_averaged_first(hvd, ours):
     keras, _ = library()
@@ -42,6 +43,7 @@ def test_a_monitored_metric_is_averaged_first(hvd, ours):
     assert len(set(hvd.allgather_object(losses[0]))) == hvd.size()
 
 
+@on_each_keras
 def test_one_rank_may_decide_for_all(hvd):
     keras, _ = library()
     model = compiled(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)))
@@ -68,3 +70,19 @@ def test_an_infinite_loss_on_one_rank_stops_all_at_that_batch(hvd):
     callbacks += [keras.callbacks.TerminateOnNaN()] * (hvd.rank() == 0)
     model.fit(inputs, targets, 3, epochs=2, verbose=0, shuffle=False, callbacks=callbacks)
     assert model.optimizer.iterations.numpy() == 2
+
+
+@on_each_keras
+def test_a_list_of_callbacks_may_serve_loops_that_have_no_model(hvd):
+    listed = library()[0].callbacks.CallbackList([hvd.callbacks.MetricAverageCallback()])
+    seen = []
+    listed.callbacks.append(
+        library()[0].callbacks.LambdaCallback(
+            on_epoch_end=lambda _, logs: seen.append(logs["loss"])
+        )
+    )
+    for _ in range(2):
+        listed.on_train_begin()
+        listed.on_epoch_end(0, {"loss": 2.0 * hvd.rank()})
+        listed.on_train_end()
+    assert seen == [hvd.size() - 1] * 2

@@ -14,6 +14,7 @@ from harness.keras_training import (
     fit,
     library,
     make_model,
+    on_each_keras,
     one_process,
 )
 from harness.replicas import checking
@@ -85,12 +86,30 @@ def test_local_passes_make_one_step_for_all_that_counts_steps(hvd):
     assert model.optimizer.dynamic_scale.numpy() == 2**17
 
 
+@on_each_keras
 def test_a_fit_that_ends_before_its_first_step_keeps_its_weights(hvd):
     sgd = library()[0].optimizers.SGD(0.1, use_ema=True)
     model = compiled(hvd.DistributedOptimizer(sgd, backward_passes_per_step=2))
     model.optimizer.build(model.trainable_variables)
     fit(model, [hvd.rank()], STEPS)
     assert_same_weights(model, make_model(), 0)
+
+
+@pytest.mark.frameworks("keras-torch")
+def test_with_loss_scaling_a_multi_optimizer_is_wrapped_whole(hvd):
+    optimizers = library()[0].optimizers
+    if not hasattr(optimizers, "MultiOptimizer"):
+        pytest.skip("this Keras lacks it")
+
+    def train(ranks, whole=lambda plain: plain, part=lambda plain: plain):
+        parts = optimizers.OptimizerMap(part(optimizers.SGD(0.1)))
+        model = compiled(optimizers.LossScaleOptimizer(whole(optimizers.MultiOptimizer(parts))))
+        fit(model, ranks, STEPS)
+        return model
+
+    with pytest.raises(ValueError, match="MultiOptimizer itself"):
+        train([hvd.rank()], part=hvd.DistributedOptimizer)
+    assert_same_weights(train([hvd.rank()], hvd.DistributedOptimizer), train(range(hvd.size())))
 
 
 def normalizing(synchronized):
@@ -101,10 +120,15 @@ def normalizing(synchronized):
     return keras.Sequential([keras.Input([4]), make_model(), norm])
 
 
-def test_a_synchronized_batch_norm_takes_its_statistics_over_all_ranks(hvd):
-    keras, _ = library()
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_synchronized_batch_norm_takes_its_statistics_over_all_ranks(hvd, jit_compile):
+    keras, is_3 = library()
+    if jit_compile and not is_3:
+        pytest.skip("this runs uncompiled")
     model, alone = normalizing(True), compiled(keras.optimizers.SGD(0.1), normalizing(False))
-    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+    model.compile(
+        hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse", jit_compile=jit_compile
+    )
     if hvd.rank() == 0:  # neither of these involves the other ranks
         fit(compiled(keras.optimizers.SGD(0.1), normalizing(True)), [0], STEPS)
         weights = model.get_weights()
@@ -171,7 +195,7 @@ def test_local_layers_are_neither_averaged_nor_broadcast(hvd):
 def test_load_model_goes_on_where_the_saved_one_stopped(hvd):
     keras, _ = library()
     model, path = make_model(), f"model{hvd.rank()}.keras"
-    model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(0.1)), "mse")
+    compiled(hvd.DistributedOptimizer(keras.optimizers.Adam(0.1)), model)
     fit(model, [hvd.rank()])
     model.save(path)
     loaded = hvd.load_model(path)
@@ -195,6 +219,7 @@ def test_learning_rate_callbacks(hvd):
     np.testing.assert_allclose(rates, [*rising, *[0.08] * STEPS, *[0.04] * STEPS], rtol=1e-6)
 
 
+@on_each_keras
 @pytest.mark.parametrize("correction", [False, True])
 def test_momentum_correction(hvd, correction):
     """With a gradient of 1 throughout, the velocity can be followed by hand."""
@@ -208,10 +233,11 @@ def test_momentum_correction(hvd, correction):
     assert model.get_weights()[0].item() == pytest.approx(-1 - carried - 0.25)
 
 
+@on_each_keras
 def test_metrics_are_averaged_for_later_callbacks(hvd):
     keras, _ = library()
     model = make_model()
-    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.0)), "mse")
+    compiled(hvd.DistributedOptimizer(keras.optimizers.SGD(0.0)), model)
     best = hvd.callbacks.BestModelCheckpoint(monitor="loss")
     with pytest.raises(ValueError, match="filepath"):
         fit(model, [hvd.rank()], callbacks=[best])
@@ -232,11 +258,12 @@ def test_collectives_on_plain_values(hvd):
     assert np.asarray(hvd.reducescatter([1.0] * size, op=hvd.Sum)).tolist() == [size]
 
 
+@on_each_keras
 @checking("error")
 def test_a_metric_that_only_one_rank_has_reaches_all(hvd):
     keras, _ = library()
     model = make_model()
-    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+    compiled(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), model)
     plateau = keras.callbacks.ReduceLROnPlateau(factor=0.5, patience=1, min_delta=100)
     history = fit(
         model,

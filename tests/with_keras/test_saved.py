@@ -12,7 +12,14 @@ import pytest
 
 from harness.examples import run_example
 from harness.inputs import process_sets, total
-from harness.keras_training import assert_same_weights, compiled, data, library, make_model
+from harness.keras_training import (
+    assert_same_weights,
+    compiled,
+    data,
+    library,
+    make_model,
+    on_each_keras,
+)
 from harness.programs import TIME_LIMIT
 
 COPIERS = {
@@ -51,6 +58,7 @@ def test_a_copy_of_a_model_reduces_with_the_same_options(hvd, how):
     assert_same_weights(model, make_model(), 0)
 
 
+@on_each_keras
 @pytest.mark.min_ranks(2)
 def test_a_copy_keeps_its_local_variables_and_its_process_set(hvd):
     keras, _ = library()
@@ -69,6 +77,7 @@ def test_a_copy_keeps_its_local_variables_and_its_process_set(hvd):
         assert distinct_after_a_step(process_set=first) == [hvd.size()] * 4
 
 
+@on_each_keras
 @pytest.mark.parametrize("how", ["deepcopy", "pickle", "from_config"])
 def test_a_copy_of_an_optimizer_reduces(hvd, how):
     keras, is_3 = library()
@@ -84,6 +93,7 @@ def test_a_copy_of_an_optimizer_reduces(hvd, how):
     assert model.get_weights()[0].item() == -total(hvd)
 
 
+@on_each_keras
 def test_a_copy_that_has_lost_its_local_variables_says_so(hvd):
     keras, is_3 = library()
     if not is_3:
@@ -95,6 +105,7 @@ def test_a_copy_that_has_lost_its_local_variables_says_so(hvd):
         compiled(copied, model).train_on_batch(*data([hvd.rank()]))
 
 
+@on_each_keras
 @pytest.mark.parametrize("suffix", [".keras", ".h5", ""])
 def test_a_model_that_keras_itself_has_opened_does_not_train_alone(hvd, suffix):
     keras, is_3 = library()
@@ -122,6 +133,7 @@ def test_a_model_that_keras_itself_has_opened_does_not_train_alone(hvd, suffix):
     compiled(keras.optimizers.SGD(0.1), keras.models.load_model(path)).train_on_batch(*batch)
 
 
+@on_each_keras
 @pytest.mark.min_ranks(2)
 @pytest.mark.parametrize("release", ["v1", "v2"])
 def test_nor_does_one_that_an_earlier_release_has_saved(hvd, release):
@@ -130,6 +142,7 @@ def test_nor_does_one_that_an_earlier_release_has_saved(hvd, release):
         model.fit(np.ones((1, 1)), np.ones((1, 1)), verbose=0)
 
 
+@on_each_keras
 def test_pickles_of_an_earlier_release_go_on_with_their_state_and_their_sum(hvd):
     batch = np.full((1, 1), hvd.rank() + 1.0), np.full((1, 1), -99.0)
     model = pickle.loads(stored("v2", "trained", ".pickle").read_bytes())

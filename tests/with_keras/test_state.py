@@ -12,6 +12,7 @@ from harness.keras_training import (
     data,
     fit,
     library,
+    on_each_keras,
     rate_of,
 )
 from hvdbind.common.elastic import run_fn
@@ -45,6 +46,7 @@ def hoarder():
                 self.add_weight(shape=[], dtype=dtype, initializer="zeros", trainable=False)
                 for dtype in dtypes
             ]
+            self.dropout = keras.layers.Dropout(0.5)
             if is_3:
                 self.seeds = keras.random.SeedGenerator(0)
             if on_tensorflow():
@@ -127,6 +129,7 @@ def test_what_a_layer_has_adapted_to_is_broadcast(hvd):
     np.testing.assert_allclose(model.predict_on_batch(inputs), expected, 1e-6)
 
 
+@on_each_keras
 @pytest.mark.parametrize("how", ["broadcast", "sync", "restore"])
 def test_training_goes_on_with_the_roots_rate_moments_average_and_loss_scale(hvd, how):
     keras, is_3 = library()
@@ -151,6 +154,7 @@ def test_training_goes_on_with_the_roots_rate_moments_average_and_loss_scale(hvd
         advance(alone)
         if hvd.rank() == 0 or how == "restore":
             advance(model)
+        rate_of(model)  # for which a legacy optimizer makes some of its variables
         hvd.DistributedOptimizer(model.optimizer.inner_optimizer)
         if how == "sync":
             hvd.elastic.KerasState(model).sync()
@@ -165,6 +169,7 @@ def test_training_goes_on_with_the_roots_rate_moments_average_and_loss_scale(hvd
         assert (scale_of(model), rate_of(model)) == (2**17, pytest.approx(0.05))
 
 
+@on_each_keras
 def test_a_models_second_optimizer_is_part_of_its_state(hvd):
     keras, _ = library()
     model = compiled(keras.optimizers.SGD(0.1))
@@ -187,6 +192,7 @@ def test_a_models_second_optimizer_is_part_of_its_state(hvd):
     assert step() == pytest.approx(1.5)
 
 
+@on_each_keras
 @pytest.mark.parametrize("how", ["subclass", "replaced method", "sync"])
 def test_local_tables_and_their_momentum_stay_on_their_rank(hvd, how):
     """Merlin's callback finds its tables, whose sizes differ, only when the first batch ends."""
@@ -218,7 +224,16 @@ def test_local_tables_and_their_momentum_stay_on_their_rank(hvd, how):
         assert table.get_weights()[0][0, 0] == hvd.rank() + 1 + sign * 2.5
 
 
-@pytest.mark.parametrize("case", ["plain", "passes", "the program skips"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "plain",
+        *(
+            pytest.param(case, marks=pytest.mark.frameworks("keras-torch"))
+            for case in ["passes", "the program skips"]
+        ),
+    ],
+)
 def test_an_interrupted_fit_goes_on_as_if_undisturbed(hvd, case):
     keras, _ = library()
     passes = 2 if case == "passes" else 1
