@@ -92,12 +92,29 @@ def _zeros(shape: Any, dtype: Any) -> Any:
         return tf.compat.v1.Variable(zeros, trainable=False, use_resource=True)
 
 
+class Rounds:
+    """An optimizer has a round for each list of variables that it trains."""
+
+    def __init__(self, are_sums: bool) -> None:
+        self._are_sums = are_sums
+        self._rounds: dict[tuple[int, ...], Round] = {}
+
+    def of(self, variables: Sequence[Any]) -> Round:
+        key = tuple(map(id, variables))
+        if key not in self._rounds:
+            self._rounds[key] = Round(variables)
+            if self._are_sums and not has_program_order():
+                for total in self._rounds[key].values:
+                    total.graph.add_to_collection(LOCAL_SUMS, total.name)
+        return self._rounds[key]
+
+
 class Accumulator:
     def __init__(self, reducer: Reducer, options: Options) -> None:
         self._reducer = reducer
         self._passes = options.passes
         self._factor = 1 / options.passes if options.average_passes else 1
-        self._rounds: dict[tuple[int, ...], Round] = {}
+        self._rounds = Rounds(are_sums=True)
 
     def add(
         self, grads: Sequence[Any], variables: Sequence[Any], reduce: Reduce
@@ -108,7 +125,7 @@ class Accumulator:
         # In eager code the passes, like the ranks, may differ in which gradients they have.
         kept = [i for i, grad in enumerate(grads) if grad is not None or tf.executing_eagerly()]
         trained = [variables[index] for index in kept]
-        state = self._round_of(trained)
+        state = self._rounds.of(trained)
         number, sums = state.begin_pass(), state.values
         with tf.control_dependencies([number]):
             totals = [_add_to(total, grads[index]) for total, index in zip(sums, kept)]
@@ -123,15 +140,6 @@ class Accumulator:
 
         results = dict(zip(kept, tf.nest.flatten(tf.cond(due, conclude, lambda: totals))))
         return list(map(results.get, range(len(grads)))), due
-
-    def _round_of(self, variables: list[Any]) -> Round:
-        key = tuple(map(id, variables))
-        if key not in self._rounds:
-            self._rounds[key] = Round(variables)
-            if not has_program_order():
-                for total in self._rounds[key].values:
-                    total.graph.add_to_collection(LOCAL_SUMS, total.name)
-        return self._rounds[key]
 
 
 def _add_to(total: Any, grad: Any) -> Tensor | None:

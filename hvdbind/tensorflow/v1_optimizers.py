@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdbind.tensorflow.accumulation import Accumulator, Round, either
+from hvdbind.tensorflow.accumulation import Accumulator, Rounds, either
 from hvdbind.tensorflow.naming import has_program_order
 from hvdbind.tensorflow.once import Once
 from hvdbind.tensorflow.reducer import Reduce, Reducer
@@ -43,7 +43,6 @@ class _Wrapper(tf.compat.v1.train.Optimizer):
         return lambda: [rate] * known
 
     def _reduction(self, values: Any = None) -> Reduce:
-        """It reads the learning rate at once, which a branch of a graph could not."""
         reducer, rates = self._reducer, self._learning_rates()
         shared = partial(reducer.reduce_shared, rates=rates, values=values)
         return partial(reducer.reduce, shared=shared)
@@ -129,12 +128,16 @@ class ReducingOptimizer(_Wrapper):
 class AdasumOptimizer(_Wrapper):
     """Takes `passes` local steps, then combines the ranks' changes to the weights."""
 
-    _round: Round | None = None
+    def __init__(
+        self, optimizer: Any, name: str | None, use_locking: bool, options: Options
+    ) -> None:
+        super().__init__(optimizer, name, use_locking, options)
+        self._rounds = Rounds(are_sums=False)
 
     def _step(self, pairs: list[Any], global_step: Any, name: str | None) -> Any:
         weights = [variable for grad, variable in pairs if grad is not None]
-        self._round = self._round or Round(weights)
-        starts, local = self._round.values, self._reducer.local
+        state = self._rounds.of(weights)
+        starts, local = state.values, self._reducer.local
         reduce = self._reduction([start for w, start in zip(weights, starts) if w not in local])
 
         def remember() -> Any:
@@ -145,7 +148,7 @@ class AdasumOptimizer(_Wrapper):
             combined = reduce(changes, weights)
             return [w.assign(start + change) for w, start, change in zip(weights, starts, combined)]
 
-        taken = self._round.begin_pass()
+        taken = state.begin_pass()
         with tf.control_dependencies(
             [either(tf.equal((taken - 1) % self._passes, 0), remember, list)]
         ):

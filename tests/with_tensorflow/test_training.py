@@ -221,6 +221,16 @@ def test_v1_adasum_combines_the_ranks_steps(hvd, fw):
     fw.check(weights, START + adasum([own - START for own in alone]), 1e-10)
 
 
+@pytest.mark.native
+def test_v1_adasum_keeps_the_passes_of_two_networks_apart(hvd, fw):
+    weights, sgd = [tf.Variable(0.0), tf.Variable(50.0)], tf1.train.GradientDescentOptimizer(1.0)
+    optimizer = hvd.DistributedOptimizer(sgd, op=hvd.Adasum, backward_passes_per_step=2)
+    for weight in weights * 2:
+        optimizer.apply_gradients([(tf.constant(hvd.rank() + 1.0), weight)])
+    change = adasum([np.array([-2.0 * (rank + 1)]) for rank in range(hvd.size())])
+    fw.check(tf.stack(weights), np.array([0, 50]) + change, 1e-6)
+
+
 def test_broadcasting_variables_and_objects(hvd, fw):
     variables = [tf.Variable(hvd.rank()), tf.Variable(tf.fill([2 << 20], float(hvd.rank())))]
     hvd.broadcast_variables([*variables, tf.Variable(1.0)], hvd.size() - 1)

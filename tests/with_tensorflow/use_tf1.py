@@ -18,19 +18,19 @@ tf1, fw = tf.compat.v1, TensorFlowKit()
 first = hvd.ProcessSet([0])
 hvd.init(process_sets=[first])
 rank = hvd.rank()
+RESULTS = {
+    "allreduce": [8, 12],
+    "allgather": [1, 2, 3, 4],
+    "broadcast": [3, 4],
+    "alltoall": [1 + rank, 3 + rank],
+    "reducescatter": [3 + rank],
+}
 
 
 def check_the_second_releases_saved_model():
     model = tf.saved_model.load(str(STORED_V2 / "model"))
-    expected = {
-        "allreduce": [8, 12],
-        "allgather": [1, 2, 3, 4],
-        "broadcast": [3, 4],
-        "alltoall": [1 + rank, 3 + rank],
-        "reducescatter": [3 + rank],
-    }
     results = model.compiled(tf.constant([[1, 2], [3, 4]][rank], tf.float32))
-    assert {name: result.numpy().tolist() for name, result in results.items()} == expected
+    assert {name: result.numpy().tolist() for name, result in results.items()} == RESULTS
     assert model.compiled_gradient(tf.constant(2.0 * rank)) == 1
     for _ in range(2):
         model.train(tf.constant(rank + 1.0))
@@ -52,14 +52,7 @@ def check_the_second_releases_checkpoint():
 def check_the_first_releases_collectives():
     with tf.Graph().as_default(), tf1.Session() as session:
         tf1.train.import_meta_graph(str(STORED / "collectives.meta"))
-        expected = {
-            "allreduce": [8, 12],
-            "allgather": [1, 2, 3, 4],
-            "broadcast": [3, 4],
-            "alltoall": [1 + rank, 3 + rank],
-            "reducescatter": [3 + rank],
-            **({} if rank else {"subset": [1, 2]}),
-        }
+        expected = {**RESULTS, **({} if rank else {"subset": [1, 2]})}
         for name, values in expected.items():
             fw.check(session.run(f"{name}_result:0", {"own:0": [[1, 2], [3, 4]][rank]}), values)
         assert session.run("join_result:0") in (0, 1)
