@@ -235,14 +235,19 @@ def test_local_tables_and_their_momentum_stay_on_their_rank(hvd, how):
     ],
 )
 def test_an_interrupted_fit_goes_on_as_if_undisturbed(hvd, case):
-    keras, _ = library()
+    keras, is_3 = library()
     passes = 2 if case == "passes" else 1
 
-    def plateau():
-        return keras.callbacks.ReduceLROnPlateau("loss", 0.5, patience=2, min_delta=100)
+    def sgd():
+        return keras.optimizers.SGD(0.1, 0.5, use_ema=case == "plain", ema_momentum=0.5)
+
+    def counting():
+        plateau = keras.callbacks.ReduceLROnPlateau("loss", 0.5, patience=2, min_delta=100)
+        swaps = case == "plain" and is_3
+        return [plateau, keras.callbacks.SwapEMAWeights(True)] if swaps else [plateau]
 
     options = {"backward_passes_per_step": passes, "average_aggregated_gradients": True}
-    model = compiled(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1, 0.5), **options))
+    model = compiled(hvd.DistributedOptimizer(sgd(), **options))
     state = hvd.elastic.KerasState(model, epoch=0, batch=0)
     interruptions = [(1, 2 if passes > 1 else 1), (2, STEPS - 1)]
 
@@ -256,7 +261,7 @@ def test_an_interrupted_fit_goes_on_as_if_undisturbed(hvd, case):
             hvd.elastic.UpdateBatchStateCallback(state),
             hvd.elastic.UpdateEpochStateCallback(state),
             keras.callbacks.LambdaCallback(on_batch_end=interrupt),
-            plateau(),
+            *counting(),
         ]
         if case == "the program skips" and state.batch:
             rest = (rows[3 * (state.batch + 1) :] for rows in data([hvd.rank()]))
@@ -265,8 +270,8 @@ def test_an_interrupted_fit_goes_on_as_if_undisturbed(hvd, case):
         fit(model, [hvd.rank()], initial_epoch=state.epoch, epochs=4, callbacks=callbacks)
 
     run_fn(train, lambda: None)(state)
-    alone = compiled(keras.optimizers.SGD(0.1, 0.5))
-    undisturbed = [] if case == "the program skips" else [plateau()]
+    alone = compiled(sgd())
+    undisturbed = [] if case == "the program skips" else counting()
     fit(alone, range(hvd.size()), passes, epochs=4, callbacks=undisturbed)
     assert not interruptions and state.epoch == 4
     assert_same_weights(model, alone)
