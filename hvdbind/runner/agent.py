@@ -38,7 +38,7 @@ POLL_SECONDS = 0.02
 REAP_SECONDS = 10
 READ_BYTES = 1 << 20  # all that a pipe can hold
 PR_SET_CHILD_SUBREAPER = 36
-ENOUGH_DESCRIPTORS = 1 << 16  # the agent holds five for each rank
+ENOUGH_DESCRIPTORS = 1 << 16  # the agent holds three for each rank
 MARK = "hvdbind:"  # sets our lines apart from whatever a login script prints
 
 

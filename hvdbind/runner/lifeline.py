@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import os
 import signal
+import subprocess
 from contextlib import suppress
 
 FIRST_DESCRIPTOR = 10  # shell scripts reuse the lower ones
@@ -38,3 +39,28 @@ class Lifeline:
         os.close(self._writing)
         if self.descriptor >= 0:
             self.settle()
+
+
+class LateLifeline(Lifeline):
+    """For a target that has inherited no lifeline. A `cat` holds the reading end in its place."""
+
+    def __init__(self, target: int) -> None:
+        super().__init__()
+        try:
+            self._holder = subprocess.Popen(
+                ["cat"], stdin=self.descriptor, stdout=subprocess.DEVNULL, start_new_session=True
+            )
+        except OSError:
+            super().close()
+            raise
+        self.tie(target)
+        self.settle()
+
+    def untie(self) -> None:
+        """Makes `close` spare the target."""
+        self._holder.kill()
+        self._holder.wait()
+
+    def close(self) -> None:
+        super().close()
+        self.untie()

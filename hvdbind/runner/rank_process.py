@@ -9,13 +9,14 @@ from __future__ import annotations
 import os
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hvdbind.runner.lifeline import Lifeline
+from hvdbind.runner.lifeline import LateLifeline, Lifeline
 from hvdbind.runner.signals import ECHO_SECONDS, ENDING
 
 _BY_AN_ENDING_SIGNAL = {status for number in ENDING for status in (-number, 128 + number)}
@@ -39,8 +40,7 @@ def processes(pattern: str = "[0-9]*") -> Iterator[ProcessInfo]:
 class RankProcess:
     def __init__(self, command: list[str], variables: dict[str, str], cwd: str, stdin: int) -> None:
         with ExitStack() as stack:
-            # The program may be in a group of its own, as when a script runs it under `timeout`.
-            lifelines = [stack.enter_context(closing(Lifeline())) for _ in ("leader", "program")]
+            self._lifeline = stack.enter_context(closing(Lifeline()))
             self._process = subprocess.Popen(
                 command,
                 bufsize=0,
@@ -49,13 +49,14 @@ class RankProcess:
                 stdin=stdin,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                pass_fds=[lifeline.descriptor for lifeline in lifelines],
+                pass_fds=[self._lifeline.descriptor],
                 start_new_session=True,
             )
-            self._lifelines = stack.pop_all()
-        leaders_lifeline, self._programs_lifeline = lifelines
-        leaders_lifeline.tie(-self._process.pid)
-        leaders_lifeline.settle()
+            stack.pop_all()
+        self._lifeline.tie(-self._process.pid)
+        self._lifeline.settle()
+        self._programs_lifeline: LateLifeline | None = None
+        self._lock = threading.Lock()  # programs speak to other threads than the one that reaps
         assert self._process.stdout and self._process.stderr
         self.pid = self._process.pid
         self.pipes = {1: self._process.stdout, 2: self._process.stderr}  # those still open
@@ -68,8 +69,18 @@ class RankProcess:
         """The first to speak is the program, and not a child that it starts later."""
         if pid != self._program and not self._live_program():
             self._program = pid
-            if program := self._live_program():
-                self._programs_lifeline.tie(-program.group)
+            self._tie_program()
+
+    def _tie_program(self) -> None:
+        """It may be in a group of its own, as when a script runs it under `timeout`."""
+        with self._lock, suppress(OSError):  # without a lifeline the job still runs
+            program = self._live_program()
+            if program and program.group != self.pid and self._process.returncode is None:
+                earlier = self._programs_lifeline
+                self._programs_lifeline = LateLifeline(-program.group)
+                if earlier:
+                    earlier.untie()
+                    earlier.close()
 
     def _live_program(self) -> ProcessInfo | None:
         found = processes(str(self._program)) if self._program else ()
@@ -119,5 +130,7 @@ class RankProcess:
 
     def reap(self) -> None:
         self.signal_group(signal.SIGKILL)
-        self._lifelines.close()
-        self._process.wait()
+        with self._lock:
+            for lifeline in filter(None, [self._lifeline, self._programs_lifeline]):
+                lifeline.close()
+            self._process.wait()

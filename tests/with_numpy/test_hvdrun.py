@@ -114,6 +114,15 @@ def test_the_ranks_end_with_an_agent_that_is_killed(programs):
     eventually(lambda: not any(map(is_alive, everyone)), seconds=5)
 
 
+def test_a_rank_takes_fewer_than_four_descriptors(programs):
+    """So 256 ranks start under the usual limit of 1024."""
+    script = "touch $$.pid; exec sleep 100"
+    job = programs.start(["prlimit", "--nofile=192", *HVDRUN, "-np", "48", "sh", "-c", script])
+    eventually(lambda: len(list(programs.folder.glob("*.pid"))) == 48 or job.poll() is not None)
+    job.terminate()
+    assert "Too many open files" not in programs.finish(job, 143).stderr
+
+
 def test_ctrl_z_stops_the_ranks_and_fg_continues_them(programs):
     as_a_shell_does = "import os, sys; os.setpgid(0, 0); os.execvp(sys.argv[1], sys.argv[1:])"
     command = [*launcher(programs.engine, 2), *programs.script(COUNTING)]
