@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Callable, TypeVar
 
 import jax
 
 from hvdbind.common import basics
-from hvdbind.jax import trees
+from hvdbind.contract.errors import HostsUpdatedInterrupt
+from hvdbind.jax import rounds, trees
 from hvdbind.jax.adapter import put, sharding_of
 from hvdbind.jax.mpi_ops import ops
 from hvdbind.training import elastic
@@ -25,7 +27,8 @@ class JaxState(ObjectState):
     """Each keyword becomes an attribute, which may be a pytree or any other picklable value.
 
     An array keeps its sharding. A `jax.Ref` or a Flax NNX variable is restored in place, so the
-    program's own references to a model stay good.
+    program's own references to a model stay good. A commit between the passes of one step keeps the
+    mean of the ranks' sums of gradients, which costs one reduction.
     """
 
     # A state that version 0.1 has pickled has none of these.
@@ -47,9 +50,53 @@ class JaxState(ObjectState):
         self._put_back()
 
     def sync(self) -> None:
+        own = self._rounds()
         self._survey(self._values())
         super().sync()
         self._put_back()
+        if names := self._progress():
+            self._pool(names, own)
+            JaxState.save(self)
+
+    def commit(self) -> None:
+        """The ranks go on with their own sums, unless the members are about to change."""
+        names = self._under_way_everywhere()
+        own = {name: (getattr(self, name), trees.read(getattr(self, name))) for name in names}
+        self._pool(names, self._rounds())
+        super().commit()
+        for name, (value, contents) in own.items():
+            trees.merge(value, contents)
+            setattr(self, name, value)
+
+    def check_host_updates(self) -> None:
+        try:
+            super().check_host_updates()
+        except HostsUpdatedInterrupt:  # after which the sums of a worker that leaves would be lost
+            self._pool(self._under_way_everywhere(), self._rounds())
+            raise
+
+    def _rounds(self) -> dict[str, dict[str, rounds.Round]]:
+        values = self._values().items()
+        return {name: rounds.find(value) for name, value in values if _named_leaves(value)}
+
+    def _progress(self) -> dict[str, Any]:
+        """That of each attribute that has a round under way."""
+        found = {name: rounds.progress(each) for name, each in self._rounds().items()}
+        return {name: progress for name, progress in found.items() if progress}
+
+    def _under_way_everywhere(self) -> list[str]:
+        if not any(self._rounds().values()):
+            return []
+        first, *others = ops.allgather_object(self._progress())
+        return [name for name in first if all(each.get(name) == first[name] for each in others)]
+
+    def _pool(self, names: Iterable[str], own: dict[str, dict[str, rounds.Round]]) -> None:
+        for name in names:
+            value = getattr(self, name)
+            merged = trees.merge(value, rounds.pooled(trees.read(value), own.get(name, {})))
+            only_cells_changed = all(map(operator.is_, _leaves(value), _leaves(merged)))
+            if not only_cells_changed:
+                setattr(self, name, merged)
 
     def _live_objects(self) -> dict[str, Any]:
         return dict(self._cells)
@@ -81,6 +128,10 @@ def _named_leaves(value: Any) -> dict[str, Any]:
         return trees.named_leaves(value, trees.is_cell)
     except ValueError:  # JAX takes no dict whose keys it cannot sort
         return {}
+
+
+def _leaves(value: Any) -> Iterable[Any]:
+    return _named_leaves(value).values()
 
 
 def _shardings_in(value: Any) -> dict[str, Any]:

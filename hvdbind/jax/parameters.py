@@ -11,7 +11,7 @@ from hvdbind.common import collectives, job
 from hvdbind.common.collectives import Call
 from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.contract.ops import BROADCAST, ITEM_BYTES
-from hvdbind.jax import primitive, trees
+from hvdbind.jax import primitive, rounds, trees
 from hvdbind.jax.adapter import JAX, as_array, to_devices
 from hvdbind.jax.internals import is_tracing
 from hvdbind.jax.mpi_ops import ops
@@ -57,7 +57,8 @@ def broadcast_parameters(
 
     Each leaf stays the kind of thing that it is there, so a Python number or a NumPy array does not
     become a JAX array. An array keeps the sharding that it has on this rank, and a function stays
-    this rank's own. A `jax.Ref` or a Flax NNX variable is written in place.
+    this rank's own. A `jax.Ref` or a Flax NNX variable is written in place. Gradients that an
+    optimizer has added up for its next step become the mean of the members'.
 
     Every member of `process_set` passes the same structure. The errors are those of `broadcast`.
     """
@@ -66,14 +67,7 @@ def broadcast_parameters(
     paths = " ".join(trees.named_leaves(plain))
     call = Call(BROADCAST, None, process_set, root_rank=root_rank, structure=paths)
     shared = structure.unflatten((_in_a_trace if is_tracing() else _eagerly)(call, leaves))
-
-    def merge(own: Any, new: Any) -> Any:
-        if not trees.is_cell(own):
-            return new
-        trees.write(own, new)
-        return own
-
-    return jax.tree.map(merge, params, shared, is_leaf=trees.is_cell)
+    return trees.merge(params, rounds.pooled(shared, rounds.find(plain), process_set))
 
 
 def _eagerly(call: Call, leaves: list[Any]) -> list[Any]:

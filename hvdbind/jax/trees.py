@@ -52,6 +52,18 @@ def _contents(cell: Any) -> Any:
     return cell[...] if isinstance(cell, jax.Ref) else cell.get_raw_value()
 
 
+def merge(tree: Any, contents: Any) -> Any:
+    """The reverse of `read`. It writes the cells of `tree`, which stay in the result."""
+
+    def one(own: Any, new: Any) -> Any:
+        if not is_cell(own):
+            return new
+        write(own, new)
+        return own
+
+    return jax.tree.map(one, tree, contents, is_leaf=is_cell)
+
+
 def write(cell: Any, value: Any) -> None:
     if isinstance(cell, jax.Ref):
         cell[...] = value

@@ -1,5 +1,7 @@
 """optax on N ranks against one process on the combined batch."""
 
+from functools import partial
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -41,6 +43,11 @@ def train(optimizer, batches, jit=True, params=None):
     return jax.device_get(params)
 
 
+def once(hvd, function, *arguments):
+    """An expected value, which only one rank need compile."""
+    return hvd.broadcast_object(None if hvd.rank() else jax.device_get(function(*arguments)))
+
+
 def assert_same(ours, expected, tolerance=1e-5):
     for key, value in expected.items():
         np.testing.assert_allclose(ours[key], value, tolerance, tolerance)
@@ -67,26 +74,30 @@ def test_training_equals_one_process(hvd, case):
         ours = train(optimizer, own, jit=not (is_mixed and hvd.rank() == 1))
     alone = optax.chain(optax.scale(hvd.size() if case == "sum" else 1), clipped_momentum())
     rounds = np.arange(4).reshape(-1, 2 if case == "passes" else 1)
-    expected = train(alone, [batch(range(hvd.size()), steps) for steps in rounds])
+    expected = once(hvd, train, alone, [batch(range(hvd.size()), steps) for steps in rounds])
     assert_same(ours, expected, 1e-3 if case == "fp16" else 1e-5)
 
 
 @pytest.mark.parametrize("search", ["zoom", "backtracking"])
 def test_a_line_search_sees_the_loss_of_the_combined_batch(hvd, search):
+    @partial(jax.jit, static_argnums=0)
     def minimise(wrap, rows):
         linesearch = getattr(optax, f"scale_by_{search}_linesearch")(5)
         optimizer = wrap(optax.chain(optax.sgd(8.0), linesearch))
         params = make_params()
         value, grad = jax.value_and_grad(loss)(params, rows)
         extra = {"value": value, "grad": grad, "value_fn": loss, "rows": rows}
-        return jax.jit(lambda: optimizer.update(grad, optimizer.init(params), params, **extra)[0])()
+        return optimizer.update(grad, optimizer.init(params), params, **extra)[0]
 
     ours = minimise(hvd.DistributedOptimizer, batch([hvd.rank()], [0]))
-    assert_same(ours, minimise(lambda optimizer: optimizer, batch(range(hvd.size()), [0])))
+    assert_same(
+        ours, once(hvd, minimise, lambda optimizer: optimizer, batch(range(hvd.size()), [0]))
+    )
 
 
 @pytest.mark.parametrize("kind", ["sam", "sophia"])
 def test_an_optimizer_that_takes_further_derivatives_gets_those_of_the_combined_batch(hvd, kind):
+    @partial(jax.jit, static_argnums=0)
     def update(wrap, rows):
         if kind == "sam":
             inner = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.5), opaque_mode=True)
@@ -95,12 +106,11 @@ def test_an_optimizer_that_takes_further_derivatives_gets_those_of_the_combined_
             inner = optax.contrib.sophia(0.1, clip_threshold=None, eps=1e-3)
             extra = {"obj_fn": lambda params: loss(params, rows)}
         optimizer, params = wrap(inner), make_params()
-        return optimizer.update(jax.grad(loss)(params, rows), inner.init(params), params, **extra)[
-            0
-        ]
+        grads = jax.grad(loss)(params, rows)
+        return optimizer.update(grads, inner.init(params), params, **extra)[0]
 
-    ours = jax.jit(update, static_argnums=0)(hvd.DistributedOptimizer, batch([hvd.rank()], [0]))
-    alone = jax.jit(update, static_argnums=0)(lambda inner: inner, batch(range(hvd.size()), [0]))
+    ours = update(hvd.DistributedOptimizer, batch([hvd.rank()], [0]))
+    alone = once(hvd, update, lambda inner: inner, batch(range(hvd.size()), [0]))
     assert_same(ours, alone, 1e-3)
 
 
@@ -125,12 +135,13 @@ def test_optax_may_surround_ours_where_that_equals_one_process(hvd, nesting):
     build = RIGHT_NESTINGS[nesting]
     ours = train(build(hvd.DistributedOptimizer), [batch([hvd.rank()], [s]) for s in range(4)])
     everyone = [batch(range(hvd.size()), [step]) for step in range(4)]
-    assert_same(ours, train(build(lambda inner: inner), everyone))
+    assert_same(ours, once(hvd, train, build(lambda inner: inner), everyone))
 
 
 @pytest.mark.parametrize("jit", [False, True])
 def test_what_would_act_on_local_gradients_must_go_inside(hvd, jit):
-    ours = hvd.DistributedOptimizer(SGD)
+    """Leaves of one shape share the compilations of eager code."""
+    ours, params = hvd.DistributedOptimizer(SGD), dict.fromkeys(ONLY_BIAS, jnp.ones(2))
     for outer in [
         optax.chain(optax.clip_by_global_norm(0.3), ours),
         optax.chain(optax.scale_by_adam(), optax.masked(ours, ONLY_BIAS)),
@@ -139,14 +150,14 @@ def test_what_would_act_on_local_gradients_must_go_inside(hvd, jit):
         optax.MultiSteps(ours, 2, should_skip_update_fn=optax.skip_not_finite),
     ]:
         with pytest.raises(ValueError, match="Wrap only the outermost optimizer"):
-            train(outer, [batch([hvd.rank()], [0])], jit)
+            (jax.jit(outer.update) if jit else outer.update)(params, outer.init(params), params)
 
 
 def test_a_nan_on_one_rank_makes_every_rank_skip_the_step(hvd):
     own = [batch([hvd.rank()], [step]) for step in range(3)]
     own[1] *= np.nan if hvd.rank() == 1 else 1
     ours = train(hvd.DistributedOptimizer(optax.apply_if_finite(SGD, 5)), own)
-    assert_same(ours, train(SGD, [batch(range(hvd.size()), [step]) for step in (0, 2)]))
+    assert_same(ours, once(hvd, train, SGD, [batch(range(hvd.size()), [s]) for s in (0, 2)]))
 
 
 @pytest.mark.parametrize("passes", [1, 2])
@@ -169,7 +180,7 @@ def test_a_model_with_functions_among_its_leaves_trains(hvd, passes):
     optimizer = hvd.DistributedOptimizer(optax.sgd(0.1), **options)
     own_batches = [batch([hvd.rank()], [step]) for step in range(passes)]
     ours = trained(optimizer, hvd.broadcast_parameters(own), own_batches)
-    alone = trained(optax.sgd(0.1), roots, [batch(range(hvd.size()), range(passes))])
+    alone = once(hvd, trained, optax.sgd(0.1), roots, [batch(range(hvd.size()), range(passes))])
     np.testing.assert_allclose(ours, alone, 1e-5, 1e-6)
 
 
@@ -177,10 +188,8 @@ def test_adasum_combines_the_updates(hvd):
     ours = train(
         hvd.DistributedOptimizer(optax.sgd(0.1), op=hvd.Adasum), [batch([hvd.rank()], [0])]
     )
-    start, alone = (
-        make_params(),
-        [train(optax.sgd(0.1), [batch([r], [0])]) for r in range(hvd.size())],
-    )
+    start = make_params()
+    alone = hvd.allgather_object(train(optax.sgd(0.1), [batch([hvd.rank()], [0])]))
     assert_same(ours, {k: v + adasum([own[k] - v for own in alone]) for k, v in start.items()})
 
 
@@ -202,7 +211,7 @@ def test_a_forgotten_broadcast_is_an_error_and_a_broadcast_cures_it(hvd):
     assert key == jax.random.key(1)
     ours = train(hvd.DistributedOptimizer(optax.sgd(0.1)), rows, params=shared)
     everyone = [batch(range(hvd.size()), [0])]
-    assert_same(ours, train(optax.sgd(0.1), everyone, params=make_params(1)))
+    assert_same(ours, once(hvd, train, optax.sgd(0.1), everyone, True, make_params(1)))
 
 
 def test_the_example(hvd):
@@ -210,6 +219,7 @@ def test_the_example(hvd):
 
 
 def test_a_jitted_step_follows_a_job_that_grows_replaces_a_worker_and_shrinks(programs):
+    """It does so between the passes of a step."""
     source = """
         import jax, jax.numpy as jnp, numpy as np, optax, hvdbind.jax as hvd
         from harness.resizing import SIZES, await_size_of, rows_for
@@ -223,8 +233,9 @@ def test_a_jitted_step_follows_a_job_that_grows_replaces_a_worker_and_shrinks(pr
             return jax.jit(step)
 
         plain = optax.sgd(0.05, 0.9)
-        step = stepper(hvd.DistributedOptimizer(plain))
-        start = jnp.zeros(4), plain.init(jnp.zeros(4))
+        options = {"backward_passes_per_step": 3, "average_aggregated_gradients": True}
+        step = stepper(ours := hvd.DistributedOptimizer(plain, **options))
+        start = jnp.zeros(4), ours.init(jnp.zeros(4))
 
         @hvd.elastic.run
         def train(state):
@@ -235,8 +246,10 @@ def test_a_jitted_step_follows_a_job_that_grows_replaces_a_worker_and_shrinks(pr
                 state.commit()
 
         train(state := hvd.elastic.JaxState(values=start, step=0))
+        plain = optax.MultiSteps(plain, 3)
+        alone, start = stepper(plain), (jnp.zeros(4), plain.init(jnp.zeros(4)))
         for number in range(len(SIZES)):
-            start = stepper(plain)(*start, rows_for(number, 0, 1))
+            start = alone(*start, rows_for(number, 0, 1))
         np.testing.assert_allclose(state.values[0], start[0], 1e-4)
         print("finished step", state.step)
         """

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from contextlib import suppress
 
 import equinox as eqx
 import jax
@@ -134,9 +135,73 @@ def test_a_flax_model_is_broadcast_and_restored_in_place(hvd):
     state.sync()
     step(*ours)
     step(state.model, state.optimizer)
-    for _ in range(3):
-        step(*alone)
-    np.testing.assert_allclose(model.second.kernel[...], alone[0].second.kernel[...], 1e-5)
+    if hvd.rank() == hvd.size() - 1:  # which spares the others a compilation
+        for _ in range(3):
+            step(*alone)
+    expected = hvd.broadcast(alone[0].second.kernel[...], hvd.size() - 1)
+    np.testing.assert_allclose(model.second.kernel[...], expected, 1e-5)
+
+
+def accumulating(hvd, kind):
+    """Both take the mean of two passes."""
+    if kind == "MultiSteps":
+        return optax.MultiSteps(hvd.DistributedOptimizer(optax.sgd(1.0)), 2)
+    options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
+    return hvd.DistributedOptimizer(optax.sgd(1.0), **options)
+
+
+@pytest.mark.parametrize("kind", ["ours", "MultiSteps"])
+def test_the_step_after_a_disturbance_between_its_passes_is_the_same(hvd, kind):
+    optimizer, own = accumulating(hvd, kind), np.full(2, hvd.rank() + 1.0)
+    update, fresh = jax.jit(optimizer.update), optimizer.init(own)
+    mean, is_last = (hvd.size() + 1) / 2, hvd.rank() == hvd.size() - 1
+
+    def check(state, first=mean):
+        np.testing.assert_allclose(update(own * 10, state)[0], -(first + 10 * mean) / 2)
+
+    halfway = update(own, fresh)[1]
+    check(hvd.broadcast_parameters(halfway))
+    check(jax.jit(hvd.broadcast_parameters)(halfway))
+    check(hvd.broadcast_parameters(fresh if hvd.rank() else jax.device_get(halfway)), first=1)
+    state = hvd.elastic.JaxState(optimizer=halfway)
+    state.sync()
+    check(state.optimizer)
+    state = hvd.elastic.JaxState(optimizer=fresh)
+    state.optimizer = halfway
+    state.commit()
+    assert_identical(state.optimizer, halfway)
+    for disturb in [state.restore, state.commit, state.check_host_updates]:
+        state.optimizer = halfway
+        state.on_hosts_updated(0, 0)
+        with suppress(hvd.HostsUpdatedInterrupt):
+            disturb()
+        if is_last:  # which stands for a worker that has been replaced
+            state.optimizer = fresh
+        state.sync()
+        check(state.optimizer)
+
+
+def test_a_flax_optimizer_may_commit_between_its_passes(hvd):
+    model = nnx.List([nnx.Param(jnp.zeros(2))])
+    optimizer = nnx.Optimizer(model, accumulating(hvd, "ours"), wrt=nnx.Param)
+    grads = jax.tree.map(lambda zeros: zeros + hvd.rank() + 1, nnx.state(model))
+    state = hvd.elastic.JaxState(model=model, optimizer=optimizer)
+    optimizer.update(model, grads)
+    state.commit()
+    for _ in range(2):
+        optimizer.update(model, grads)
+        np.testing.assert_allclose(model[0][...], -(hvd.size() + 1) / 2)
+        state.restore()
+        state.sync()
+
+
+def test_ranks_may_commit_at_different_passes(hvd):
+    optimizer, own = accumulating(hvd, "ours"), np.full(2, hvd.rank() + 1.0)
+    mine = optimizer.init(own) if hvd.rank() else optimizer.update(own, optimizer.init(own))[1]
+    state = hvd.elastic.JaxState(optimizer=mine)
+    state.commit()
+    state.restore()
+    assert_identical(state.optimizer, mine)
 
 
 def test_an_array_keeps_its_sharding(programs):
