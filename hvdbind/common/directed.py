@@ -52,17 +52,23 @@ class Channel(NamedTuple):
     members: Members
     name: str
     named: bool
+    flag: bool | None = None  # which, unlike the rest, may differ between them
 
     def start(
         self, framework: Framework, call: Call, tensors: list[Tensor], root: int,
         in_place: bool = False, blocking: bool = False,
     ) -> Handle:  # fmt: skip
-        current, context = job.connected(), (self.purpose, self.members, self.named, root)
+        current, context = (
+            job.connected(),
+            (self.purpose, self.members, self.named, self.flag, root),
+        )
         form, plan = collectives.find_plan(current, framework, call, tensors, in_place, context)
         if plan is None:
             arguments = self.members, self.name, self.named, tensors, in_place
             checked = collectives.check(framework, call, *arguments)
-            plan = current.engine.plan(checked._replace(purpose=self.purpose, root=root))
+            plan = current.engine.plan(
+                checked._replace(purpose=self.purpose, root=root, flag=self.flag)
+            )
             if form and collectives.is_repeatable(call):
                 current.remember(form, plan, len(tensors))
         return plan.start(tensors, self.name, blocking)
@@ -94,10 +100,10 @@ def _rooted(purpose: str, name: str | None, process_set: ProcessSet) -> Channel:
 
 def reduce(
     framework: Framework, tensor: Tensor, root_rank: int, op: int,
-    name: str | None, process_set: ProcessSet, blocking: bool,
+    name: str | None, process_set: ProcessSet, blocking: bool, flag: bool | None,
 ) -> Handle:  # fmt: skip
     """The handle has the result on every member."""
-    channel = _rooted(REDUCE, name, process_set)
+    channel = _rooted(REDUCE, name, process_set)._replace(flag=flag)
     with channel.telling_peers(not channel.named):
         root = validation.parse_root(root_rank, channel.members)
         return channel.start(
@@ -107,10 +113,10 @@ def reduce(
 
 def gather(
     framework: Framework, tensor: Tensor, root_rank: int,
-    name: str | None, process_set: ProcessSet, blocking: bool,
+    name: str | None, process_set: ProcessSet, blocking: bool, flag: bool | None,
 ) -> Handle:  # fmt: skip
     """The handle has the rows, which are none but on the root, and how many came from each."""
-    channel = _rooted(GATHER, name, process_set)
+    channel = _rooted(GATHER, name, process_set)._replace(flag=flag)
     with channel.telling_peers(not channel.named):
         root = validation.parse_root(root_rank, channel.members)
         validation.check_has_rows(GATHER, [spec := framework.describe(tensor, False)])

@@ -7,13 +7,13 @@ is tuned to them, their gradient is the true one or an error.
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Callable, Generic, NamedTuple, TypeVar
+from typing import Any, Callable, Generic, NamedTuple, TypeVar, cast
 
 from hvdbind.common import directed, job
 from hvdbind.common.gradients import Calculus, refusal
 from hvdbind.common.handles import Collecting, issue_single
 from hvdbind.common.process_sets import ProcessSet, global_process_set
-from hvdbind.contract.engine import Handle
+from hvdbind.contract.engine import FlaggedHandle, Handle
 from hvdbind.contract.framework import Framework
 from hvdbind.contract.ops import ALLGATHER, ALLREDUCE, GATHER, REDUCE, Average
 
@@ -61,6 +61,10 @@ class DirectedOps(Generic[T]):
 
     def _wants_gradient(self, tensor: Any) -> bool:
         return False
+
+    def _tells_root(self, tensor: Any) -> bool | None:
+        """Whether the input wants a gradient, or None if a root could do nothing with the news."""
+        return None
 
     def _track(self, result: T, tensor: Any, wanted: bool, backward: Backward) -> T:
         """Makes `result` differentiable. `wanted` says whether the tensor that it is from asks."""
@@ -168,7 +172,7 @@ class DirectedOps(Generic[T]):
         self, tensor: T, root_rank: int, op: int, name: str | None, process_set: ProcessSet,
         blocking: bool,
     ) -> _Pending:  # fmt: skip
-        arguments = root_rank, op, name, process_set, blocking
+        arguments = root_rank, op, name, process_set, blocking, self._tells_root(tensor)
         handle = directed.reduce(self._framework, self._take(tensor), *arguments)
         return self._for_root(handle, tensor, root_rank, process_set, _NO_GRADIENT_OF_REDUCE)
 
@@ -194,7 +198,7 @@ class DirectedOps(Generic[T]):
     def _gather(
         self, tensor: T, root_rank: int, name: str | None, process_set: ProcessSet, blocking: bool
     ) -> _Pending:
-        arguments = root_rank, name, process_set, blocking
+        arguments = root_rank, name, process_set, blocking, self._tells_root(tensor)
         handle = directed.gather(self._framework, self._take(tensor), *arguments)
         return self._for_root(handle, tensor, root_rank, process_set, _NO_GRADIENT_OF_GATHER)
 
@@ -205,9 +209,10 @@ class DirectedOps(Generic[T]):
         if not _is_root(root_rank):
             return _Pending(handle, lambda _: None)
         backward = (lambda _, grad: grad) if process_set.size() == 1 else refuse
-        wanted = self._wants_gradient(tensor)
+        has_flag = self._tells_root(tensor) is not None
 
         def finish(results: list[Any]) -> T:
+            wanted = has_flag and cast(FlaggedHandle, handle).is_flagged
             return self._track(self._give(results[0], tensor), tensor, wanted, backward)
 
         return _Pending(handle, finish)

@@ -9,6 +9,9 @@ from hvdbind.contract.framework import Framework, Spec, Tensor
 
 UNREGISTERED = -1  # the id of members that form no process set, which only the native engine takes
 EQUAL_ROWS = "equal rows"  # a hint, which makes it a mismatch if an allgather's rows differ
+# An async op may end before the program's next line. Horovod's cannot, so it refuses a duplicate
+# there. A name thus stays taken for this long, unless the program waits or sees an op end.
+NAME_TAKEN_SECONDS = 0.05
 
 
 class Place(NamedTuple):
@@ -49,6 +52,7 @@ class Submission(NamedTuple):
     hints: Mapping[str, Any]  # what only one framework's code understands, such as a priority
     purpose: str = ""  # the op that this one carries out, if it is another, such as a gather
     structure: str = ""  # how the tensors are nested, which the ranks must agree on
+    flag: bool | None = None  # this rank's own. With one, the op has a FlaggedHandle
 
 
 class Handle(Protocol):
@@ -63,6 +67,10 @@ class NotifyingHandle(Handle, Protocol):
 
     def when_done(self, callback: Callable[[], None]) -> None:
         """Calls back once, from any thread. The callback must not wait for another op."""
+
+
+class FlaggedHandle(Handle, Protocol):
+    is_flagged: bool  # after `wait`, whether any member's flag was true
 
 
 class Plan(Protocol):

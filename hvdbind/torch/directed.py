@@ -84,6 +84,8 @@ class _TorchOps(DirectedOps[Tensor]):
     def _wants_gradient(self, tensor: Any) -> bool:
         return torch.is_grad_enabled() and getattr(tensor, "requires_grad", False)
 
+    _tells_root = _wants_gradient  # since a backward pass visits all that a result depends on
+
     def _track(self, result: Tensor, tensor: Any, wanted: bool, backward: Backward) -> Tensor:
         if not (wanted and torch.is_grad_enabled()):
             return result

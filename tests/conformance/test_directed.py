@@ -190,6 +190,28 @@ def test_a_result_that_only_the_root_has_may_be_read_but_not_differentiated(hvd,
     fw.check(gradient_of(fw, logged, fw.tensor([1.0, 2.0])), [3, 3])
 
 
+@pytest.mark.frameworks("torch", "cuda")
+@with_pairs
+@pytest.mark.parametrize("form", ["blocking", "async"])
+@pytest.mark.parametrize("kind", ["reduce", "gather"])
+@pytest.mark.parametrize("rows", [1, 100_000])
+def test_the_root_hears_whether_a_peers_input_needs_a_gradient(hvd, fw, kind, form, rows):
+    size = hvd.size()
+    for peer_trains in [False, True, False, True]:
+        own = fw.tensor(np.full(rows, hvd.rank() + 1.0))
+        own.requires_grad_(peer_trains and hvd.rank() == size - 1)
+        if (result := in_form(hvd, form, kind, own, 0)) is None:
+            continue
+        expected = (size + 1) / 2 * rows * (size if kind == "gather" else 1)
+        weight = fw.tensor([1.0]).requires_grad_()
+        if peer_trains:
+            with pytest.raises(NotImplementedError, match=f"Use all{kind}"):
+                (weight * result).sum().backward()
+            weight.grad, result = None, result.detach()
+        (weight * result).sum().backward()
+        fw.check(weight.grad, [expected])
+
+
 @differentiating
 @pytest.mark.native
 @with_pairs

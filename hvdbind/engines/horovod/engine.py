@@ -6,12 +6,39 @@ import importlib
 from collections.abc import Sequence
 from typing import Any, Callable
 
+import numpy as np
+
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.launch import Launch
 from hvdbind.contract.engine import UNREGISTERED, Handle, Members, Place, Submission
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Tensor
+from hvdbind.contract.ops import ALLREDUCE, Sum
 from hvdbind.engines.horovod import library
+
+
+class _Flagged:
+    """Horovod's messages have no room for a flag, so it travels in an op beside this one."""
+
+    def __init__(self, submission: Submission, submit: Callable[[Submission], Handle]) -> None:
+        self._framework = framework = submission.framework
+        flag = framework.from_numpy(np.array([submission.flag], np.int32))
+        counting = submission._replace(
+            kind=ALLREDUCE, name=f"{submission.name}.flag", op=Sum,
+            tensors=(flag,), specs=(framework.describe(flag, False),),
+        )  # fmt: skip
+        self._data, self._count = submit(submission), submit(counting)
+        self.is_flagged = False
+
+    def poll(self) -> bool:
+        return self._count.poll() and self._data.poll()
+
+    def wait(self) -> list[Tensor]:
+        try:
+            self.is_flagged = bool(self._framework.to_numpy(self._count.wait()[0]).any())
+        finally:
+            results = self._data.wait()
+        return results
 
 
 class _Plan:
@@ -28,6 +55,8 @@ class _Plan:
         purpose = self._form.purpose
         name = f"{purpose}.{name}" if purpose else name
         submission = self._form._replace(tensors=tuple(tensors), name=name)
+        if submission.flag is not None:
+            return _Flagged(submission, lambda each: self._submit(each, self._process_set))
         return self._submit(submission, self._process_set)
 
 

@@ -40,6 +40,8 @@ class Executor:
                 moving_nothing.append((operation, response))
                 continue
             operation.refresh()
+            if response.values:
+                operation.hear(response.values)
             if response.payloads:
                 _native.reduce(operation.spans, response.payloads, operation.plan.reductions[0])
                 self._finish(operation, None)

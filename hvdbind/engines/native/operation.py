@@ -29,6 +29,7 @@ class Share(NamedTuple):
 
     rows: tuple[int, ...] = ()  # the counts that may differ between ranks
     card: tuple[str, str] | None = None  # the fields of a Card, unless the others know them
+    flag: bool | None = None
 
 
 class Operation:
@@ -58,7 +59,7 @@ class Operation:
         return Request(self.key, self.signature.kind, plan_id(self.signature))
 
     def hear(self, values: dict[int, Any]) -> None:
-        """Takes those of everyone's requests, if the op moves no data."""
+        """Takes those of everyone's requests."""
 
     def release(self) -> None:
         """Gives up its claims on memory."""
@@ -132,6 +133,7 @@ class TensorOperation(Operation):
         "_extents",
         "_memory",
         "is_aliased",
+        "is_flagged",
         "plan",
         "rows",
         "sources",
@@ -146,7 +148,7 @@ class TensorOperation(Operation):
     ) -> None:  # fmt: skip
         """`memory` is for an op whose tensors may be those of another."""
         Operation.__init__(self, key, plan.signature, drive)
-        self.plan, self.tensors = plan, tensors
+        self.plan, self.tensors, self.is_flagged = plan, tensors, False
         self.sources: list[Tensor] = []
         self.targets: list[Tensor] = []
         self.spans: list[Span] = []
@@ -225,7 +227,12 @@ class TensorOperation(Operation):
         payload = None
         if alone and self.plan.has_payload and not (self.is_contended() or self._has_moved()):
             payload = _native.gather(self.spans)
-        return self.plan.request(self.key, self.rows and (self.rows, None), payload)
+        rows, flag = self.rows, self.plan.flag
+        return self.plan.request(self.key, (rows or flag) and (rows, None, flag), payload)
+
+    def hear(self, values: dict[int, Any]) -> None:
+        if self.plan.flag is not None:
+            self.is_flagged = any(Share(*fields).flag for fields in values.values())
 
     def note_received(self, me: int, splits: list[tuple[int, ...]]) -> list[int]:
         """The rows that each member of an alltoall sends here, which are its second result."""

@@ -40,7 +40,7 @@ class Plan:
     def __init__(self, submission: Submission, runtime: Runtime) -> None:
         self.framework, self.kind = submission.framework, submission.kind
         self.specs, self.in_place = submission.specs, submission.in_place
-        self.root, self.splits = submission.root, submission.splits
+        self.root, self.splits, self.flag = submission.root, submission.splits, submission.flag
         self.members, self.ranks = submission.members, submission.members.ranks
         self.mask = runtime.members(self.ranks)
         self.signature = Signature.of(submission)
@@ -66,7 +66,7 @@ class Plan:
         self.has_payload = is_plain_sum and self.nbytes <= payload_limit
         is_simple = is_plain_sum or self.kind in (BROADCAST, BARRIER)
         is_single_on_host = len(self.specs) <= 1 and not is_cuda and self._progress.on_one_host
-        self._runs_in_c = is_simple and is_single_on_host
+        self._runs_in_c = is_simple and is_single_on_host and not self.flag
         root_index = self.ranks.index(self.root) if self.kind == BROADCAST else 0
         self.rule: Reduction | int = self.reductions[0] if is_plain_sum else root_index
 
@@ -134,6 +134,7 @@ class Plan:
 class _Finished:
     __slots__ = ("results",)
     results: list[Tensor]
+    is_flagged = False  # since every member sent the same message
 
     def poll(self) -> bool:
         return True

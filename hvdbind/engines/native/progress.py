@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from hvdbind.bootstrap.settings import StallLimits
 from hvdbind.contract.control import Endpoint
+from hvdbind.contract.engine import NAME_TAKEN_SECONDS
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.messages import (
@@ -44,9 +45,6 @@ TICK_SECONDS = 0.1  # between looks for dead and stalled ranks
 RETRY_SECONDS = 0.001  # between tries to send while a rank is in the way
 BURST_GAP_SECONDS = 0.0003  # async ops that follow each other sooner are a burst
 BURST_PAUSE_SECONDS = 0.002
-# An async op may end before the program's next line. Horovod's cannot, so it refuses a duplicate
-# there. A name thus stays taken for this long, unless the program waits or sees an op end.
-NAME_TAKEN_SECONDS = 0.05
 CLOSING_SECONDS = 2.0  # how long a closing rank waits for one that does not move
 
 

@@ -49,7 +49,7 @@ class GpuOperation(TensorOperation):
 
     def request(self, alone: bool) -> Request:
         card = self._router.news(self.plan.ranks, self._order.card)
-        share = self.rows, card and tuple(card)
+        share = self.rows, card and tuple(card), self.plan.flag
         return self.plan.request(self.key, share if any(share) else None, None)
 
     def move_on_device(self, context: Context, me: int, shares: list[Share]) -> bool:
