@@ -87,6 +87,16 @@ def push(
     )  # fmt: skip
 
 
+def after_each_waitall(callback: Callable[[], None]) -> None:
+    """ctypes passes a function's result through its `errcheck`, which MXNet leaves unset."""
+
+    def note(status: int, *_: object) -> int:
+        callback()
+        return status
+
+    _LIB.MXNDArrayWaitAll.errcheck = note
+
+
 def storage_of(array: Tensor) -> int | None:
     """Equal for an array and its views, which MXNet's engine tracks as one.
 

@@ -11,6 +11,7 @@ import mxnet as mx
 from hvdbind.common.directed_api import Backward, DirectedOps
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Tensor
+from hvdbind.mxnet import names
 from hvdbind.mxnet.adapter import MXNET, empty
 from hvdbind.mxnet.autograd import refuse_gradient
 
@@ -36,6 +37,7 @@ class _MXNetOps(DirectedOps[Tensor]):
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
+        names.free_all()
         try:
             yield
         except HorovodInternalError as error:

@@ -15,12 +15,12 @@ from hvdbind.common.collectives import Call
 from hvdbind.contract.engine import Submission
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import ALLREDUCE, BROADCAST
-from hvdbind.mxnet import c_api
+from hvdbind.mxnet import c_api, names
 from hvdbind.mxnet.adapter import MXNET
 from hvdbind.mxnet.autograd import refuse_gradient
 from hvdbind.mxnet.scheduling import Scheduled
 
-_unfinished: dict[tuple[int, str, str], Pending] = {}  # the async ops, by name
+_unfinished: dict[names.Key, Pending] = {}  # the async ops, by name
 
 
 class InvalidArgument(mx.MXNetError, ValueError):
@@ -29,6 +29,7 @@ class InvalidArgument(mx.MXNetError, ValueError):
 
 def enqueue(call: Call, tensors: Sequence[Tensor], in_place: bool = False) -> list[Tensor]:
     """Returns arrays that MXNet will not let anything read before the op is done."""
+    names.free_all()
     outputs, _ = _start(_prepare(call, tensors, in_place))
     return outputs() if in_place else _refusing_gradients(outputs(), tensors)
 
@@ -66,12 +67,15 @@ def _start(submission: Submission) -> tuple[Callable[[], list[Tensor]], Callable
 class Pending:
     """The handle of an async op."""
 
+    _is_done: Callable[[], bool]
+
     def __init__(self, call: Call, tensors: Sequence[Tensor], in_place: bool) -> None:
         submission = _prepare(call, tensors, in_place)
         key = submission.members.id, submission.kind, submission.name
-        if key in _unfinished and not _unfinished[key].poll():
+        if key in _unfinished and (names.is_taken(key) or not _unfinished[key]._is_done()):
             raise InvalidArgument(
-                f"Duplicate name: {call.kind} {submission.name!r} is still in flight."
+                f"Duplicate name: {call.kind} {submission.name!r} is still in flight. "
+                "Synchronize it first, or use another name."
             )
         self._key = key
         self._recorded = tensors if mx.autograd.is_recording() and not in_place else ()
@@ -79,9 +83,13 @@ class Pending:
         if call.kind in (ALLREDUCE, BROADCAST):
             self._is_done = _watch(self._outputs())
         _unfinished[key] = self
+        if submission.named and not in_place:  # reading its array waits for an op in place, unseen
+            names.take(key)
 
     def poll(self) -> bool:
-        return self._is_done()
+        if done := self._is_done():
+            names.free_all()
+        return done
 
     def wait(self) -> list[Tensor]:
         try:
@@ -91,6 +99,7 @@ class Pending:
             with mx.autograd.record() if self._recorded else nullcontext():
                 return _refusing_gradients(outputs, self._recorded)
         finally:
+            names.free_all()
             self._is_done = lambda: True
             if _unfinished.get(self._key) is self:
                 del _unfinished[self._key]

@@ -26,6 +26,7 @@ from hvdbind.contract.ops import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDU
 from hvdbind.mxnet.adapter import MXNET
 from hvdbind.mxnet.compression import Compression
 from hvdbind.mxnet.dispatch import Pending, enqueue
+from hvdbind.mxnet.names import freeing
 
 
 class _MXNetCollectives(Collectives[Tensor]):
@@ -46,9 +47,9 @@ broadcast_async_ = _ops.broadcast_async_
 alltoall_async = _ops.alltoall_async
 reducescatter_async = _ops.reducescatter_async
 grouped_reducescatter_async = _ops.grouped_reducescatter_async
-barrier = _ops.barrier
-broadcast_object = _ops.broadcast_object
-allgather_object = _ops.allgather_object
+barrier = freeing(_ops.barrier)
+broadcast_object = freeing(_ops.broadcast_object)
+allgather_object = freeing(_ops.allgather_object)
 local_rank_zero_first = _ops.local_rank_zero_first
 
 

@@ -86,10 +86,11 @@ def test_a_duplicate_name_fails_and_the_first_op_survives(hvd, fw):
 
 
 @pytest.mark.native
-@pytest.mark.frameworks("numpy", "torch", "tensorflow", "jax")
 @pytest.mark.parametrize("second", ["reducescatter_async", "reducescatter"])
 def test_a_duplicate_name_fails_even_if_the_first_op_has_just_ended(hvd, fw, second):
     """A name is taken for 50 ms, so a rank that a busy machine holds up for longer tries again."""
+    if fw.name == "mxnet" and second == "reducescatter":
+        pytest.skip("MXNet queues its plain ops behind any of the same name")
     tensor, is_last = fw.tensor([hvd.rank() + 1.0] * hvd.size()), hvd.rank() == hvd.size() - 1
     was_quick = False
     while not hvd.broadcast_object(was_quick, hvd.size() - 1):

@@ -21,6 +21,25 @@ def batch(ranks, step):
     return mx.nd.array(rows[:, :16].reshape(-1, 1, 4, 4)), mx.nd.array(rows[:, 16:])
 
 
+def test_a_name_is_free_after_any_way_of_waiting_for_its_op(hvd, fw):
+    def start(form=hvd.allreduce_async):
+        own = mx.nd.full(2, hvd.rank() + 1.0)
+        handles.append(form(own, name="again", op=hvd.Sum))
+        return own
+
+    handles = []
+    start()
+    mx.nd.waitall()
+    start(hvd.allreduce_async_).asnumpy()
+    start()
+    while not hvd.poll(handles[-1]):
+        pass
+    hvd.allreduce(start(), name="again").asnumpy()
+    start()
+    for handle in handles:
+        fw.check(hvd.synchronize(handle), [total(hvd)] * 2)
+
+
 def test_ops_do_not_block_so_ranks_may_issue_them_in_any_order(hvd, fw):
     arrays = [mx.nd.full(5, number * (hvd.rank() + 1)) for number in range(50)]
     for number in random.Random(hvd.rank()).sample(range(50), 50):
