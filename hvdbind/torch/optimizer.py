@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from abc import ABC
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,7 +19,12 @@ from hvdbind.torch.compression import Compression
 from hvdbind.torch.mpi_ops import allreduce_async
 from hvdbind.torch.stepping import Arguments, CopiedSteps, LocalSteps, choose_steps
 from hvdbind.torch.sync_batch_norm import adopt_torch_layers
-from hvdbind.torch.wrappers import is_holding_back, is_optimizer, nested_optimizers
+from hvdbind.torch.wrappers import (
+    callers_that_read_gradients,
+    is_holding_back,
+    is_optimizer,
+    nested_optimizers,
+)
 from hvdbind.training.rules import check_passes, resolve_groups
 
 # Horovod's attributes, each with the field of `Arguments` that it shows.
@@ -83,8 +89,20 @@ def DistributedOptimizer(
         if not isinstance(each, _DistributedOptimizer):
             _become_distributed(each)
         _attach(each, steps)
+    steps.on_first_use = functools.partial(_adopt_wrappers, weakref.ref(optimizer))
     adopt_torch_layers(arguments.names, process_set)
     return optimizer
+
+
+def _adopt_wrappers(reference: weakref.ref[Any]) -> None:
+    """A wrapper that was put around the optimizer later must not read local gradients either."""
+    optimizer = reference()
+    if optimizer is None or optimizer.backward_passes_per_step > 1:  # its step may end no round
+        return
+    for wrapper in callers_that_read_gradients(optimizer):
+        if not isinstance(wrapper, _DistributedOptimizer):
+            _become_distributed(wrapper)
+            _attach(wrapper, optimizer._hvdbind)
 
 
 def _stepping_together(optimizer: Any, op: int) -> list[Any]:

@@ -6,12 +6,8 @@ wraps. `load_state_dict` would also cast every value to the dtype of its paramet
 
 from __future__ import annotations
 
-import random
-import re
-from collections import deque
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,15 +18,13 @@ from hvdbind.torch import placeholders
 from hvdbind.torch.adapter import TORCH, is_expanded
 from hvdbind.torch.buckets import parameters_of, shape_of
 from hvdbind.torch.optimizer import ADDED_ATTRIBUTES
+from hvdbind.torch.plain_data import ABOUT_THE_RANK, is_data
 from hvdbind.torch.snapshots import LiveTensors
 from hvdbind.torch.wrappers import nested_optimizers
-from hvdbind.training.snapshots import SCALARS, is_plain_object, members, refill
+from hvdbind.training.snapshots import is_plain_object, refill
 
 _CORE = ("param_groups", "state")
 _SET_BY_SCHEDULERS = ("_step_count", "_opt_called")
-_ABOUT_THE_RANK = re.compile("(^|_)(rank|world_size|num_replicas|device)$")
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_VALUES = (*SCALARS, *_GENERATORS, np.ndarray, np.generic, torch.dtype, deque, set, range)
 
 
 def broadcast_optimizer_state(
@@ -137,24 +131,8 @@ def _data(optimizer: Any, live: LiveTensors) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(optimizer).items()
-        if name not in skipped and not _ABOUT_THE_RANK.search(name) and _is_data(value, live, set())
+        if name not in skipped and not ABOUT_THE_RANK.search(name) and is_data(value, live, set())
     }
-
-
-def _is_data(value: Any, live: LiveTensors, seen: set[int]) -> bool:
-    """Not a function, a module, a file or a foreign parameter, and nothing that holds one."""
-    if isinstance(value, _VALUES) or value in live or id(value) in seen:
-        return True
-    if isinstance(value, Tensor):
-        return type(value) is Tensor and not value.requires_grad
-    seen.add(id(value))
-    if is_plain_object(value):
-        if callable(value) or any(map(_ABOUT_THE_RANK.search, vars(value))):
-            return False
-    elif not isinstance(value, (list, tuple, dict)):
-        return False
-    held = [*value, *value.values()] if isinstance(value, dict) else [v for _, v in members(value)]
-    return all(_is_data(item, live, seen) for item in held)
 
 
 class _Overwriter:

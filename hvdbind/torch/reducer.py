@@ -108,6 +108,9 @@ class GradientReducer:
         self._count_arrivals()
         return bool(self._passes_seen) or self.missed_a_pass
 
+    def is_blank(self) -> bool:
+        return all(placeholders.is_blank(parameter.grad) for parameter in self._names)
+
     def name(self, part: object) -> str:
         return f"gradients.{self._prefix.use()}.{part}"
 
@@ -196,7 +199,7 @@ class GradientReducer:
         self._passes_seen[parameter] = seen
         if again := parameter in self._edits.watched:
             self._mark_stale([parameter])
-            if seen.exact and not self._has_company():
+            if seen.exact and not self.has_company():
                 raise AssertionError(
                     "Gradients were computed more than backward_passes_per_step times before "
                     "step(). Raise it to accumulate gradients, or call zero_grad() to drop them."
@@ -216,7 +219,7 @@ class GradientReducer:
                 self._edits.record(index)
                 self._launch(index, self._buckets[index])
 
-    def _has_company(self) -> bool:
+    def has_company(self) -> bool:
         """Whether a pass may be meant for another optimizer, as in a GAN, and so is no mistake."""
         if not self._had_company and len(_reducers) > 1:
             gc.collect()  # one that was dropped does not count
@@ -295,7 +298,7 @@ class GradientReducer:
                 self._drain(status.stale)
                 self._reduce(status)
                 self.may_be_early = not status.ran_backward and (
-                    self._rule.op == Average or not any([*status.dense, *status.sparse_dims])
+                    self._rule.op == Average or self.is_blank()
                 )
         finally:
             self.abandon_round()

@@ -34,7 +34,7 @@ class _View(NamedTuple):
     source: int | str  # the number of a block, or the name of a live tensor
     dtype: torch.dtype
     layout: tuple[int, tuple[int, ...], tuple[int, ...]]  # the offset, the shape and the strides
-    requires_grad: bool
+    requires_grad: bool  # false for the result of a graph, which is not copied
 
 
 class _GeneratorState(NamedTuple):
@@ -101,7 +101,7 @@ class LiveTensors(LiveObjects):
                 blocks.append(_empty(torch.uint8, tensor).set_(tensor.untyped_storage()))
             source = self._owners.get(memory) or numbers[memory]
             layout = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
-            return _View(source, tensor.dtype, layout, tensor.requires_grad)
+            return _View(source, tensor.dtype, layout, tensor.requires_grad and tensor.is_leaf)
 
         return Snapshot(pickle_with(value, reference), blocks)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
@@ -13,7 +14,7 @@ from hvdbind.common.caller import warn_caller
 from hvdbind.common.collectives import run
 from hvdbind.common.compression import compressed
 from hvdbind.common.process_sets import ProcessSet
-from hvdbind.contract.ops import Adasum
+from hvdbind.contract.ops import Adasum, Average
 from hvdbind.torch import replica
 from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.buckets import parameters_of, shape_of
@@ -53,6 +54,13 @@ def choose_steps(arguments: Arguments) -> LocalSteps:
     return AdasumSteps(arguments) if arguments.op == Adasum else ReducingSteps(arguments)
 
 
+@eager_only
+def _versions(groups: Groups) -> list[tuple[weakref.ref[Tensor], int]]:
+    """The gradients that a step has used, so that a later write to one can be told."""
+    grads = (p.grad for p in parameters_of(groups) if p.grad is not None)
+    return [(weakref.ref(grad), grad._version) for grad in grads]
+
+
 class LocalSteps:
     """For a rank with nobody to reduce with, and the interface of those below."""
 
@@ -60,6 +68,7 @@ class LocalSteps:
         self.arguments = arguments
         self.skipping = False
         self.is_stepping = False  # whether a wrapper's step is under way around its inner one's
+        self.on_first_use: Callable[[], None] | None = None  # called until a step has reduced
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.arguments is None:
@@ -70,6 +79,16 @@ class LocalSteps:
     @property
     def pending(self) -> bool:
         """Whether a backward pass has left gradients that are not reduced."""
+        return False
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether there are gradients, reduced or not, that no step has used."""
+        return False
+
+    @property
+    def awaits_its_step(self) -> bool:
+        """Whether its only pass has run, so that another would be an error."""
         return False
 
     def set_passes(self, passes: int) -> None:
@@ -141,6 +160,14 @@ class CopiedSteps(LocalSteps):
     def pending(self) -> bool:
         return bool(self._chosen and self._chosen.pending)
 
+    @property
+    def is_under_way(self) -> bool:
+        return bool(self._chosen and self._chosen.is_under_way)
+
+    @property
+    def awaits_its_step(self) -> bool:
+        return bool(self._chosen and self._chosen.awaits_its_step)
+
     def set_passes(self, passes: int) -> None:
         super().set_passes(passes)
         if self._chosen:
@@ -183,10 +210,21 @@ class ReducingSteps(LocalSteps):
         self._reducer = GradientReducer(arguments.names, arguments.groups, rule, arguments.passes)
         self._reducer.needs_sparse = arguments.needs_sparse
         self._reduced_by: str | None = None  # who has reduced since the last step
+        # The sums that a wrapper has filled in during its last step, with their versions.
+        self._leftovers: list[tuple[weakref.ref[Tensor], int]] = []
 
     @property
     def pending(self) -> bool:
         return self._reducer.pending
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.pending or self._reduced_by is not None
+
+    @property
+    def awaits_its_step(self) -> bool:
+        has_its_pass = self._reducer.passes == 1 and self.pending and self._reduced_by is None
+        return has_its_pass and not self._reducer.has_company()
 
     def assume_a_pass(self) -> None:
         self._reducer.missed_a_pass = True
@@ -213,6 +251,8 @@ class ReducingSteps(LocalSteps):
 
     @eager_only
     def before_zero_grad(self, groups: Groups) -> None:
+        if self.on_first_use:
+            self.on_first_use()
         self._reduced_by = None
         if self._reducer.pending:
             self._reducer.finish_round(groups, discarding=True)
@@ -221,12 +261,23 @@ class ReducingSteps(LocalSteps):
         """The wrapper may have run a pass since, or only now filled in its master gradients."""
         if self.skipping:
             return step(closure)
-        if self._reducer.may_be_early and closure is None:
+        is_filled_late = self._reducer.may_be_early and closure is None
+        if is_filled_late:
             self.assume_a_pass()
-        if self.pending:
-            self.reduce_pending(groups)
-            return super().step(step, closure, groups)
-        return step(closure)
+        if not self.pending:
+            return step(closure)
+        self.reduce_pending(groups)
+        loss = super().step(step, closure, groups)
+        if is_filled_late and self._rule.op != Average:
+            self._leftovers = _versions(groups)
+        return loss
+
+    def _clear_leftovers(self) -> None:
+        """Or they would pass for gradients that the program has set, and be summed in vain."""
+        while self._leftovers:
+            reference, version = self._leftovers.pop()
+            if (grad := reference()) is not None and grad._version == version:
+                grad.zero_()
 
     def step(self, step: Step, closure: Closure | None, groups: Groups) -> Any:
         def evaluate() -> Any:
@@ -245,6 +296,9 @@ class ReducingSteps(LocalSteps):
 
     @eager_only
     def _settle(self, groups: Groups) -> None:
+        if self.on_first_use:
+            self.on_first_use()
+            self.on_first_use = None
         pending = self._reducer.pending
         if self.skipping and pending:
             raise AssertionError(
@@ -259,6 +313,7 @@ class ReducingSteps(LocalSteps):
                 "optimizer.synchronize(). The gradients are reduced a second time; to avoid that, "
                 "step inside `with optimizer.skip_synchronize():`."
             )
+        self._clear_leftovers()
         self.synchronize(groups)
         self._reduced_by = "hvdbind"
 
@@ -281,6 +336,7 @@ class AdasumSteps(LocalSteps):
         names, rule = arguments.names, arguments.rule()
         self._rule = rule
         self._names = dict(names)
+        self._used: list[tuple[weakref.ref[Tensor], int]] = []
         self._check = ReplicaCheck(rule.process_set)
         self._prefix = NamePrefix([(name, shape_of(p)) for p, name in names.items()])
 
@@ -288,6 +344,12 @@ class AdasumSteps(LocalSteps):
     def pending(self) -> bool:
         """Its gradients stay local, so any of them may belong to a step that is under way."""
         return True
+
+    @property
+    def is_under_way(self) -> bool:
+        used = {id(grad()): version for grad, version in self._used}
+        grads = (p.grad for p in self._names if p.grad is not None)
+        return any(used.get(id(grad)) != grad._version for grad in grads)
 
     def step(self, step: Step, closure: Closure | None, groups: Groups) -> Any:
         if not self._rule.is_shared():
@@ -298,6 +360,7 @@ class AdasumSteps(LocalSteps):
         trained = [parameter.detach() for parameter in self._names if parameter.requires_grad]
         starts = [parameter.clone() for parameter in trained]
         loss = super().step(step, closure, groups)
+        self._used = _versions(groups)
         call = self._rule.call(f"changes.{self._prefix.use()}")
         changes = [parameter - start for parameter, start in zip(trained, starts)]
         changes = compressed(self._rule.compression, lambda c: run(TORCH, call, c), changes)

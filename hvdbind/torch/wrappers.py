@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
+import traceback
 from typing import Any
 
 import torch
+
+from hvdbind.torch.buckets import parameters_of
 
 
 def is_optimizer(value: object) -> bool:
@@ -30,6 +34,21 @@ def _as_sequence(value: Any) -> Any:
     if type(value) is dict:
         return value.values()
     return value if type(value) in (list, tuple) else [value]
+
+
+def callers_that_read_gradients(optimizer: Any) -> list[Any]:
+    """The wrappers of just its parameters that are calling it, and whose `step` uses `.grad`."""
+    found = []
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name not in ("step", "zero_grad"):
+            continue
+        caller: Any = frame.f_locals.get("self")
+        if is_optimizer(caller) and any(each is optimizer for each in nested_optimizers(caller)):
+            code = getattr(inspect.unwrap(type(caller).step), "__code__", None)
+            own, inner = (set(parameters_of(each.param_groups)) for each in (caller, optimizer))
+            if code and "grad" in code.co_names and own == inner:
+                found.append(caller)
+    return found
 
 
 def is_holding_back(optimizer: Any) -> bool:

@@ -1,5 +1,7 @@
 """The checks of one torch. Rank 1 compiles nothing, so compiled ops must pair with eager ones."""
 
+import importlib.util
+
 import checks
 import torch
 from outcomes import BREAKS_GRAPH, IN_GRAPH, Outcome
@@ -92,10 +94,36 @@ def check_training(wrap):
     checks.check_trained(model.weight.detach().T)
 
 
+def check_checkpoint_after_a_broadcast():
+    """A load fills only what the outline has, and zero gradients must not leave that empty."""
+    name = "torch.distributed.checkpoint.state_dict"
+    if torch.__version__ < (2, 2):
+        assert importlib.util.find_spec(name) is None
+        return
+    states, model = importlib.import_module(name), torch.nn.Linear(1, 1, bias=False)
+    optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters()))
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    outline = states.get_optimizer_state_dict(model, optimizer)
+    outline["state"]["weight"]["exp_avg"] = torch.full((1, 1), 7.0)
+    states.set_optimizer_state_dict(model, optimizer, optim_state_dict=outline)
+    checks.same(optimizer.state[model.weight]["exp_avg"], [[7]])
+
+
+def check_torchs_sync_batch_norm():
+    samples = torch.tensor([[0.0], [1.0], [4.0], [9.0]])
+    layer, whole = torch.nn.SyncBatchNorm(1), torch.nn.BatchNorm1d(1)
+    hvd.DistributedOptimizer(torch.optim.SGD(layer.parameters(), checks.RATE))
+    output = layer(samples.chunk(2)[hvd.rank()])
+    torch.testing.assert_close(output, whole(samples).chunk(2)[hvd.rank()])
+    torch.testing.assert_close(layer.running_var, whole.running_var)
+
+
 def check():
     own, number = torch.from_numpy(checks.own_input(hvd)), torch.tensor([hvd.rank() + 1.0])
     checks.check_eager(hvd, own)
     check_training(lambda step: step)
+    check_checkpoint_after_a_broadcast()
+    check_torchs_sync_batch_norm()
     whole = takes_collectives()
     check_collectives(own, whole)
     check_handles(number)

@@ -1,9 +1,14 @@
 """A TorchState must carry all that its objects hold, back to a commit and to the other ranks."""
 
 import copy
+import gc
 import pickle
 import random
+import tracemalloc
+from collections import deque
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -180,6 +185,138 @@ def test_a_cache_and_the_length_that_describes_it_stay_together(hvd):
         grow(2)
 
 
+class Remembering(nn.Module):
+    """It keeps data in plain attributes, and changes them in each way that programs do."""
+
+    def __init__(self, rank, settings):
+        super().__init__()
+        self.settings, self.labels, self.count = settings, torch.tensor([rank]), 0
+        self.queue, self.grown = torch.zeros(4, dtype=torch.bfloat16), torch.zeros(0)
+        self.head, self.sparse = self.queue[:1], torch.zeros(2).to_sparse()
+        self.start = self.hidden = torch.zeros(1)
+        self.moments = SimpleNamespace(mean=np.zeros(2), seen={"flags": [torch.tensor(False)]})
+        self.recent, self.dice = deque(maxlen=2), np.random.default_rng(0)
+        self.noise = torch.Generator().manual_seed(0)
+
+    def advance(self, value):
+        self.queue.data[self.count] = value
+        self.count += 1
+        self.grown.resize_(self.count).fill_(value)
+        self.sparse += torch.ones(2).to_sparse()
+        self.hidden = self.hidden + value
+        self.moments.mean += value
+        self.moments.seen["flags"].append(torch.tensor(True))
+        self.recent.append((self.dice.random(), torch.rand(1, generator=self.noise).item()))
+        self.settings["heat"] = value
+        setattr(self, f"made_{self.count}", torch.tensor(2**60 + value))
+
+    def summary(self):
+        shown = {n: v for n, v in vars(self).items() if n not in ("labels", "dice", "noise")}
+        return {name: repr(value) for name, value in shown.items() if name != "settings"}
+
+
+def remembering(*values):
+    model = Remembering(0, {})
+    for value in values:
+        model.advance(value)
+    return model.summary()
+
+
+def test_each_rank_returns_to_its_own_attributes(hvd):
+    model, own = Remembering(hvd.rank(), settings := {}), hvd.rank() + 1
+    state = hvd.elastic.TorchState(model)
+    state.sync()
+    model.advance(own)
+    state.commit()
+    for _ in range(2):
+        model.advance(9)
+        state.restore()
+        state.sync()
+        assert model.summary() == remembering(own) and settings == {"heat": own}
+    model.advance(7)
+    assert model.summary() == remembering(own, 7)
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_a_new_worker_gets_the_attributes_that_training_has_changed(hvd, commits):
+    model = Remembering(hvd.rank(), settings := {"shard": hvd.rank()})
+    state = hvd.elastic.TorchState(model)
+    state.register_reset_callbacks([lambda: setattr(model, "labels", torch.tensor([0]))])
+    state.sync()
+    if hvd.rank():
+        state = hvd.elastic.TorchState(model)
+    else:
+        model.advance(1)
+        if commits:
+            state.save()
+        state.on_reset()
+    state.sync()
+    assert model.labels == hvd.rank() and settings == {"shard": hvd.rank(), "heat": 1}
+    model.advance(2)
+    assert model.summary() == remembering(1, 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_attributes_with_a_graph_and_aliases_of_parameters(hvd):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.rnn, self.out = nn.GRU(4, 2).double(), nn.Linear(2, 2).double()
+            nn.utils.weight_norm(self.rnn, "weight_hh_l0")
+            self.row, self.hidden, self.total = self.out.weight.data[0], None, 0
+
+        def forward(self, inputs):
+            hidden = None if self.hidden is None else self.hidden.detach()
+            outputs, self.hidden = self.rnn(inputs, hidden)
+            self.total += outputs.sum()
+            return self.out(outputs) + self.row.clone()
+
+    model, reference = Recurrent(), Recurrent()
+    optimizer, plain = (torch.optim.SGD(each.parameters(), 0.1) for each in (model, reference))
+    state = hvd.elastic.TorchState(model, optimizer)
+    if hvd.rank() == 0:
+        train(model, optimizer, [0], [0])
+        state.save()
+    state.sync()
+    train(model, optimizer, [9], [0])
+    state.restore()
+    train(model, optimizer, [0], [1, 2])
+    train(reference, plain, [0])
+    assert_same_weights([model], [reference])
+    torch.testing.assert_close(model.total, reference.total)
+
+
+def test_a_state_with_an_rnn_can_be_pickled(hvd):
+    model = nn.Sequential(nn.GRU(1, 1))
+    model.queue = torch.zeros(1)
+    state = pickle.loads(pickle.dumps(hvd.elastic.TorchState(model)))
+    state.model.queue += 1
+    state.restore()
+    assert state.model.queue == 0 and state.model(torch.ones(1, 1))[0].requires_grad
+
+
+def test_a_commit_does_not_copy_a_constant_table_again(hvd):
+    model = nn.Module()
+    model.table = np.ones(2**20)
+    state = hvd.elastic.TorchState(model)
+    tracemalloc.start()
+    try:
+        state.save()
+        assert tracemalloc.get_traced_memory()[1] < model.table.nbytes / 2
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_new_worker_joins_a_model_that_trains_in_evaluation_mode(hvd):
+    state = hvd.elastic.TorchState(model := make_model())
+    if hvd.rank() == 0:
+        model.eval()
+        state.save()
+    state.sync()
+    assert not any(module.training for module in model.modules())
+
+
 def test_a_commit_during_evaluation_does_not_end_training_mode(hvd):
     state = hvd.elastic.TorchState(model := make_model())
     model.eval()
@@ -258,6 +395,46 @@ def test_a_commit_between_the_passes_of_a_step_loses_none(hvd, interrupted):
         loss_on(reference[0], reference[2], step).backward()
     reference[1].step()
     assert_same_weights(ours, reference)
+
+
+@pytest.mark.min_ranks(2)
+@pytest.mark.parametrize("then", ["steps", "repeats the pass", "clears", "accumulates"])
+def test_a_commit_between_the_only_pass_and_its_step(hvd, then):
+    ours, reference = twins(hvd)
+    model, optimizer, ranks = ours
+    state = hvd.elastic.TorchState(model, optimizer)
+    gc.collect()  # the optimizers of earlier tests
+    loss_on(model, ranks, 0).backward()
+    if then == "accumulates":
+        optimizer.synchronize()
+    state.commit()
+    state.restore()
+    state.sync()
+    if then == "clears":
+        optimizer.zero_grad()
+    if then != "steps":
+        loss_on(model, ranks, 0).backward()
+    optimizer.step()
+    (loss_on(reference[0], reference[2], 0) * (2 if then == "accumulates" else 1)).backward()
+    reference[1].step()
+    for twin in (ours, reference):
+        train(*twin)
+    assert_same_weights(ours, reference)
+
+
+def test_a_commit_while_adasum_accumulates(hvd):
+    pair = [twins(hvd, op=hvd.Adasum)[0] for _ in range(2)]
+    for (model, optimizer, ranks), fails in zip(pair, (True, False)):
+        state = hvd.elastic.TorchState(model, optimizer)
+        train(model, optimizer, ranks, [0])
+        optimizer.zero_grad()
+        loss_on(model, [0], 1).backward()
+        state.commit()
+        if fails:
+            state.restore()
+        loss_on(model, ranks, 2).backward()
+        optimizer.step()
+    assert_same_weights(*pair)
 
 
 @pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="no GradScaler for CPUs")

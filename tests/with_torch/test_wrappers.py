@@ -148,12 +148,51 @@ def test_a_wrapper_that_ignores_steps_to_accumulate_as_accelerates_does(hvd):
     assert_same_weights(*pair)
 
 
+@pytest.mark.parametrize("kind", list(WRAPPERS))
+@pytest.mark.parametrize("clears_first", [False, True])
+def test_a_wrapper_around_a_distributed_optimizer_with_a_layer_that_a_rank_skips(
+    hvd, kind, clears_first
+):
+    def loss(model, rank, step):
+        skips = rank == 1 and step != (1 if clears_first else 0)
+        return loss_on(model[:1] if skips else model, [rank], step)
+
+    def make():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.Linear(2, 2)).double()
+
+    pair = twins(hvd, make=make)
+    for model, inner, ranks in pair:
+        optimizer = WRAPPERS[kind](inner)
+        for step in range(3):
+            if clears_first or step:
+                optimizer.zero_grad()
+            (sum(loss(model, rank, step) for rank in ranks) / len(ranks)).backward()
+            optimizer.step()
+    assert_same_weights(*pair)
+
+
+def test_a_wrapper_sums_once_the_gradients_that_the_program_sets(hvd):
+    pair = wrapped_twins(hvd, Forwarding, op=hvd.Sum)
+    for model, optimizer, ranks in pair:
+        for step in range(4):  # the first are zeros
+            for weight in model.parameters():
+                weight.grad = torch.full_like(weight, step * sum(rank + 1 for rank in ranks))
+            optimizer.step()
+    assert_same_weights(*pair)
+
+
+@pytest.mark.parametrize("between_steps", ["none", "zeros", "stale"])
 @pytest.mark.parametrize("op", ["Average", "Sum"])
-def test_a_wrapper_that_fills_the_gradients_of_master_weights_in_its_step(hvd, op):
+def test_a_wrapper_that_fills_master_gradients_in_its_step(hvd, op, between_steps):
     class Mastered(Forwarding):
         def __init__(self, weights):
             self.pairs = [(weight, weight.detach().clone().requires_grad_()) for weight in weights]
             super().__init__(momentum_sgd([master for _, master in self.pairs]))
+
+        def zero_grad(self):
+            if between_steps != "stale":
+                self.inner.zero_grad(set_to_none=between_steps == "none")
 
         def step(self):
             for weight, master in self.pairs:

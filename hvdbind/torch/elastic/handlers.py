@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from copy import copy, deepcopy
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.utils.hooks import unserializable_hook
 
 from hvdbind.common.basics import rank
 from hvdbind.common.process_sets import global_process_set
@@ -16,9 +17,10 @@ from hvdbind.contract.ops import Average, Sum
 from hvdbind.torch import grads, placeholders
 from hvdbind.torch.buckets import parameters_of, shape_of
 from hvdbind.torch.elastic import module_state
+from hvdbind.torch.elastic.attributes import Attributes
 from hvdbind.torch.elastic.sampler import ElasticSampler
 from hvdbind.torch.functions import broadcast_optimizer_state, broadcast_tensors
-from hvdbind.torch.mpi_ops import allgather_object, allreduce, broadcast_object, grouped_allreduce
+from hvdbind.torch.mpi_ops import allreduce, broadcast_object, grouped_allreduce
 from hvdbind.torch.optimizer import steps_of
 from hvdbind.torch.optimizer_state import WholeState
 from hvdbind.torch.owners import EXTRA_STATE
@@ -121,30 +123,20 @@ class LoaderHandler(StateHandler):
 
 
 class ModelStateHandler(StateDictHandler):
-    _unlisted: module_state.Unlisted | None = None  # none in a state that version 0.1 pickled
+    _attributes: Attributes | None = None  # none in a state that version 0.1 pickled
     _lazy: Sequence[str] = ()
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
 
     def set_value(self, value: Any) -> None:
-        self._unlisted = None
+        self._attributes = None
         super().set_value(value)
 
     def save(self) -> None:
-        before, self._unlisted = self._unlisted, module_state.read(self.value)
-        if before is None:
-            self._moving: set[tuple[str, str]] = set()  # the scalars that training has changed
-            self._caching: set[str] = set()  # the modules whose scalars are left alone
-        else:
-            self._note_caches()
-            self._moving |= {
-                (module, name)
-                for module, scalars in self._unlisted.scalars.items()
-                for name, value in scalars.items()
-                if before.scalars.get(module, {}).get(name) != value
-            }
-        self._caches = module_state.caches(self.value)
+        self._attributes = self._attributes or Attributes(self.value)
+        self._attributes.save()
+        self._flags = module_state.read_flags(self.value)
         state = self.value.state_dict()
         self._lazy = [name for name, value in state.items() if is_lazy(value)]
         state.update(dict.fromkeys(self._lazy))  # which have no values to copy
@@ -157,43 +149,30 @@ class ModelStateHandler(StateDictHandler):
         self._saved.update(deepcopy(extras))  # the module may have kept those
         for parameter in self.value.parameters():
             parameter.grad = None  # those of the step that failed
-        if self._unlisted:
-            self._note_caches()
-            scalars = {m: s for m, s in self._unlisted.scalars.items() if m not in self._caching}
-            module_state.write(self.value, self._unlisted._replace(scalars=scalars))
+        if self._attributes:
+            self._attributes.restore()
+            module_state.write_flags(self.value, self._flags)
+
+    def note_changes(self) -> None:
+        if self._attributes:
+            self._attributes.note_changes()
 
     def sync(self) -> None:
+        if self._attributes is None:
+            self.save()
+        assert self._attributes
+        is_behind = self._attributes.sync()
         module_state.fit_shapes(self.value, broadcast_object(_shapes(self.value.state_dict())))
         state = self.value.state_dict()
         tensors = {n: v for n, v in state.items() if _is_tensor(n, v)}
         broadcast_tensors(list(tensors.items()), 0, global_process_set)
         others = {name: value for name, value in state.items() if name not in tensors}
         live = LiveTensors(dict(self.value.named_parameters()))
-        others, unlisted = live.share((others, self._unlisted_to_share()))
+        others, flags = live.share((others, module_state.read_flags(self.value)))
         if rank():
             state.update(others)
             self.value.load_state_dict(state)  # a hook may have given copies of the tensors
-            module_state.write(self.value, unlisted)
-        self._unlisted = module_state.read(self.value)  # so that no change until now counts
-
-    def _unlisted_to_share(self) -> module_state.Unlisted:
-        """Only the scalars that training changes. The others may belong to the rank."""
-        if self._unlisted is None:
-            self.save()
-        self._note_caches()
-        for moving, caching in allgather_object((self._moving, self._caching)):
-            self._moving, self._caching = self._moving | moving, self._caching | caching
-        unlisted = module_state.read(self.value)
-        scalars = {
-            module: {name: value for name, value in own.items() if (module, name) in self._moving}
-            for module, own in unlisted.scalars.items()
-            if module not in self._caching
-        }
-        return unlisted._replace(scalars=scalars)
-
-    def _note_caches(self) -> None:
-        now = module_state.caches(self.value)
-        self._caching |= {name for name, found in now.items() if self._caches.get(name) != found}
+            module_state.write_flags(self.value, flags, even_evaluation=is_behind)
 
     def _with_lazy_values(self) -> Any:
         """A module that has first run since the commit cannot be lazy again, so it starts anew."""
@@ -214,11 +193,16 @@ def _shapes(state: dict[str, Any]) -> dict[str, Any]:
     return {name: shape_of(value) for name, value in state.items() if _is_tensor(name, value)}
 
 
+class _HalfStep(NamedTuple):
+    means: dict[int, Tensor]  # by the index of the parameter
+    is_complete: bool  # whether no further pass could have been added
+
+
 class OptimizerStateHandler(StateDictHandler):
-    """It also keeps the gradients of a commit that comes between the passes of one step."""
+    """It also keeps the gradients of a commit that comes after a pass and before its step."""
 
     _whole: WholeState | None = None  # none in a state that version 0.1 pickled
-    _half_step: dict[int, Tensor] | None = None  # by the index of the parameter
+    _half_step: _HalfStep | None = None
     _first_passes: int | None = None
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
@@ -232,19 +216,20 @@ class OptimizerStateHandler(StateDictHandler):
     def average_half_step(self) -> None:
         """Collective. The mean stands for every rank's sum, whichever ranks go on."""
         steps, self._half_step = steps_of(self.value), None
-        if not steps.arguments or steps.arguments.passes == 1:
+        if not steps.arguments:
             return
         process_set = steps.arguments.process_set
-        if not process_set.included():
+        if process_set.process_set_id is None or not process_set.included():
             return
         parameters = parameters_of(self.value.param_groups)
-        own = [steps.pending and placeholders.real_gradient(p) is not None for p in parameters]
-        flags = torch.tensor(own, dtype=torch.int32, device="cpu")
+        is_under_way = steps.is_under_way
+        own = [is_under_way and placeholders.real_gradient(p) is not None for p in parameters]
+        flags = torch.tensor([*own, steps.awaits_its_step], dtype=torch.int32, device="cpu")
         counts = allreduce(flags, name="half step", op=Sum, process_set=process_set)
-        if used := counts.nonzero().flatten().tolist():
+        if used := counts[:-1].nonzero().flatten().tolist():
             sums = [grads.dense_gradient(parameters[index]).detach() for index in used]
             means = grouped_allreduce(sums, name="half sums", op=Average, process_set=process_set)
-            self._half_step = dict(zip(used, means))
+            self._half_step = _HalfStep(dict(zip(used, means)), bool(counts[-1]))
 
     def save(self) -> None:
         self._whole, self._saved_passes = WholeState(self.value), self._passes()
@@ -289,12 +274,26 @@ class OptimizerStateHandler(StateDictHandler):
         arguments = steps_of(self.value).arguments
         return arguments.passes if arguments else None
 
-    def _resume(self, passes: int | None, half_step: dict[int, Tensor] | None) -> None:
+    def _resume(self, passes: int | None, half_step: _HalfStep | None) -> None:
         for optimizer in nested_optimizers(self.value) if passes else ():
             if "_hvdbind" in vars(optimizer):
                 optimizer.set_backward_passes_per_step(passes)
         self._half_step, parameters = half_step, parameters_of(self.value.param_groups)
-        for index, mean in (half_step or {}).items():
+        for index, mean in half_step.means.items() if half_step else ():
             parameters[index].grad = torch.empty_like(parameters[index]).copy_(mean)
         if half_step:
             steps_of(self.value).assume_a_pass()
+        if half_step and half_step.is_complete:
+            _drop_at_the_next_pass([parameters[index] for index in half_step.means])
+
+
+def _drop_at_the_next_pass(parameters: list[Tensor]) -> None:
+    """The program could only step with these gradients, so a pass means that it starts again."""
+
+    def drop(_: Tensor) -> None:
+        while hooks:
+            hooks.pop().remove()
+            parameters.pop().grad = None
+
+    parameters = [parameter for parameter in parameters if parameter.requires_grad]
+    hooks = [parameter.register_hook(unserializable_hook(drop)) for parameter in parameters]

@@ -141,6 +141,12 @@ class TorchState(ObjectState):
             self._end_scaled_steps()
             raise
 
+    def on_reset(self) -> None:
+        for handler in self._handlers.values():
+            if isinstance(handler, ModelStateHandler):
+                handler.note_changes()  # since an interrupt may come without a commit
+        super().on_reset()
+
     def save(self) -> None:
         for handler in self._handlers.values():
             handler.save()

@@ -1,0 +1,199 @@
+"""The attributes of a model's modules, with the buffers that are not persistent.
+
+They may belong to one rank, as a hidden state does, so each rank returns to its own commit. A rank
+that lacks the root's commit takes from the root what training has changed. It keeps the rest,
+which its program has built for it, perhaps from its rank.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.nn import Module
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from hvdbind.common.basics import rank
+from hvdbind.torch.elastic import parts
+from hvdbind.torch.mpi_ops import allgather_object
+from hvdbind.torch.plain_data import ABOUT_THE_RANK, is_data
+from hvdbind.torch.snapshots import LiveTensors
+from hvdbind.training.snapshots import SCALARS, is_plain_object, members
+
+_ROOT = "<model>"  # the start of each path
+
+
+class _Copy(NamedTuple):
+    path: str
+    part: Any
+    held: Any
+
+
+class _Report(NamedTuple):
+    """What each rank tells the others at a sync."""
+
+    saves: int
+    paths: set[str]
+    changed: dict[str, set[str]]
+
+
+class _Change(NamedTuple):
+    held: Any  # of a part that holds things by name, only those that have changed
+    names: set[str]  # empty for any other part
+
+
+class Attributes:
+    def __init__(self, model: Module) -> None:
+        self._model = model
+        self._copies: list[_Copy] = []
+        self._saves = 0  # the same on ranks that have the same commit
+        self._has_synced = False
+        # The parts from before training, whose paths mean the same on every rank.
+        self._first: dict[str, Any] = {}
+        self._changed: dict[str, set[str]] = {}  # by those paths, with the names within the part
+        self._start_from_here()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A module may keep out of its own pickle what cannot be pickled, as an RNN does."""
+        live = self._live()
+        copies = [copy for copy in self._copies if is_data(copy.held, live, set())]
+        first = {path: part for path, part in self._first.items() if is_data(part, live, set())}
+        return {**vars(self), "_copies": copies, "_first": first}
+
+    def save(self) -> None:
+        self.note_changes()
+        self._saves += 1
+
+    def restore(self) -> None:
+        for _, part, held in self._copies:
+            parts.write(part, held)
+
+    def note_changes(self) -> None:
+        """Takes new copies, and counts whatever differs from the old ones as training's work."""
+        before = {id(copy.part): copy.held for copy in self._copies}
+        self._copies = self._read()
+        paths = {id(part): path for path, part in self._first.items()}
+        for _, part, held in self._copies:
+            if id(part) in paths and (old := before.get(id(part), held)) is not held:
+                self._changed.setdefault(paths[id(part)], set()).update(_differences(old, held))
+
+    def sync(self) -> bool:
+        """Collective. Returns whether this rank lacked the root's commit."""
+        is_first, self._has_synced = not self._has_synced, True
+        if is_first and not self._changed:
+            self._start_from_here()
+        report = _Report(self._saves, set(self._first), self._changed)
+        reports: list[_Report] = allgather_object(report)
+        for report in reports:
+            for path, names in report.changed.items():
+                self._changed[path] = self._changed.get(path, set()) | names
+        is_behind, self._saves = self._saves != reports[0].saves, reports[0].saves
+        common = set.intersection(*(report.paths for report in reports))
+        live = self._live({path: self._first[path] for path in common})
+        has_takers = any(report.saves != self._saves for report in reports)
+        own = self._changes(common, live) if has_takers and rank() == 0 else {}
+        buffers, changes = live.share((self._buffers(common), own))
+        for path, values in buffers.items() if is_first or is_behind else ():
+            if self._first[path].shape == values.shape:  # or it is a cache of another length
+                parts.write(self._first[path], values)
+        for path, change in changes.items() if is_behind else ():
+            _apply(self._first[path], change)
+        self._copies = self._read()  # so that what a reset callback has set counts as no change
+        return is_behind
+
+    def _start_from_here(self) -> None:
+        self._copies = self._read()
+        self._first = {copy.path: copy.part for copy in self._copies}
+        self._first.update(self._model.named_modules(prefix=_ROOT))  # lazy ones have no copy yet
+
+    def _live(self, others: dict[str, Any] | None = None) -> LiveTensors:
+        """The modules, and the tensors that their `state_dict` carries."""
+        live: dict[str, Any] = dict(self._model.named_parameters())
+        for path, module in self._model.named_modules():
+            unlisted = getattr(module, "_non_persistent_buffers_set", ())
+            buffers = module.named_buffers(recurse=False)
+            live.update({f"{path}.{name}": each for name, each in buffers if name not in unlisted})
+            live[path] = module
+        return LiveTensors({**live, **(others or {})})
+
+    def _read(self) -> list[_Copy]:
+        before = {id(copy.part): copy.held for copy in self._copies}
+        live, copies = self._live(), {}
+
+        def take(path: str, part: Any) -> None:
+            held = parts.read(part, before.get(id(part)))
+            copies[id(part)] = _Copy(path, part, held)
+            visit_members(path, held)
+
+        def visit_members(path: str, holder: Any) -> None:
+            for step, value in members(holder) if isinstance(holder, (list, tuple, dict)) else ():
+                if type(value) in SCALARS or value in live or id(value) in copies:
+                    continue
+                if isinstance(value, tuple):
+                    visit_members(path + step, value)
+                elif _is_part(value, live):
+                    take(path + step, value)
+
+        for path, module in self._model.named_modules(prefix=_ROOT):
+            if not _is_lazy(module):
+                take(path, module)
+        return list(copies.values())
+
+    def _buffers(self, paths: set[str]) -> dict[str, Any]:
+        """Those that training has left as they were. Like all buffers, they start as the root's."""
+        buffers = set(map(id, self._model.buffers()))
+        unchanged = {path: self._first[path] for path in sorted(paths - self._changed.keys())}
+        return {path: part.detach() for path, part in unchanged.items() if id(part) in buffers}
+
+    def _changes(self, paths: set[str], live: LiveTensors) -> dict[str, _Change]:
+        changes = {}
+        for path in sorted(paths & self._changed.keys()):
+            held, names = parts.read(self._first[path]), self._changed[path]
+            if isinstance(self._first[path], Module) or (names and isinstance(held, dict)):
+                changes[path] = _change_by_name(held, names, live)
+            elif is_data(held, live, set()):
+                changes[path] = _Change(held, set())
+        return changes
+
+
+def _is_lazy(module: Any) -> bool:
+    """Its first run sets attributes too, and cannot be undone."""
+    return issubclass(type(module), LazyModuleMixin) and bool(module.has_uninitialized_params())
+
+
+def _is_part(value: Any, live: LiveTensors) -> bool:
+    if parts.has_own_values(value):
+        return not live.shares_memory(value)
+    if isinstance(value, (list, dict, deque, set)):
+        return True
+    return is_plain_object(value) and is_data(value, live, set())
+
+
+def _differences(old: Any, new: Any) -> set[Any]:
+    """The names whose values differ, or none for a part that does not hold things by name."""
+    if not (isinstance(new, dict) and all(type(name) is str for name in (*old, *new))):
+        return set()
+    kept = {name for name in old.keys() & new.keys() if parts.is_same(old[name], new[name])}
+    return {*old, *new} - kept
+
+
+def _change_by_name(held: dict[str, Any], names: set[str], live: LiveTensors) -> _Change:
+    names = {name for name in names if not ABOUT_THE_RANK.search(name)}
+    values = {name: value for name, value in held.items() if name in names}
+    data = {name: value for name, value in values.items() if is_data(value, live, set())}
+    if len(data) < len(values) and all(type(value) in SCALARS for value in data.values()):
+        return _Change(None, set())  # the numbers may describe an object that cannot be sent
+    names -= values.keys() - data.keys()
+    return _Change(data if names else None, names)
+
+
+def _apply(part: Any, change: _Change) -> None:
+    if change.names:
+        own = parts.read(part)
+        kept = {name: value for name, value in own.items() if name not in change.names}
+        parts.write(part, {**kept, **change.held})
+    elif isinstance(part, np.ndarray) and part.shape != change.held.shape:
+        return  # an array does not grow in place, so the program has sized it for this rank
+    elif change.held is not None:
+        parts.write(part, change.held)
