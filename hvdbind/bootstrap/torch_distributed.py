@@ -13,7 +13,7 @@ except ImportError as error:
         f"Gloo comes with torch, whatever framework you train with, and it does not import "
         f"({error}). Install the CPU build of torch 2.1 or later, as PyTorch's installation guide "
         "describes: the default build can overwrite another framework's cuDNN and NCCL. "
-        "Or use MPI instead: pip install mpi4py, then hvdrun --mpi."
+        "Or use MPI instead: pip install mpi4py mpich, then hvdrun --mpi."
     ) from None
 
 dist: Any = torch.distributed

@@ -62,7 +62,8 @@ class Round:
             accumulators.add(self)
 
     def abandon_round(self) -> None:
-        with tf.init_scope():
+        """The variables are eager ones, though the caller may be inside a TF1 graph."""
+        with tf.__internal__.eager_context.eager_mode():
             self._clear()
 
     def _clear(self) -> list[Any]:

@@ -169,9 +169,11 @@ def test_errors_have_horovods_types_and_the_job_goes_on(hvd, fw, kind):
 
 
 def test_what_a_graph_cannot_do_fails_while_tracing(hvd):
-    hiding = mock.patch("hvdbind.tensorflow.xla._register", return_value=False)
-    cause = "the Horovod engine" if hvd.engine_name() == "horovod" else "does not let XLA call"
-    with hiding, pytest.raises(ValueError, match=f"{cause}.* jit_compile=False"):
+    is_old = tf.__version__.startswith("2.15")
+    cards = mock.patch.object(tf.config, "get_visible_devices", lambda _: [] if is_old else ["GPU"])
+    cause = "need TensorFlow 2.18" if is_old else "a GPU is visible"
+    cause = "the Horovod engine" if hvd.engine_name() == "horovod" else cause
+    with cards, pytest.raises(ValueError, match=f"{cause}.* jit_compile=False"):
         tf.function(hvd.allreduce, jit_compile=True).get_concrete_function(tf.ones(1))
     with pytest.raises(RuntimeError, match="Handles are for eager code"):
         tf.function(hvd.allreduce_async).get_concrete_function(tf.ones(1))
