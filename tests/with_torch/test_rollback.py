@@ -422,6 +422,7 @@ def test_a_commit_between_the_only_pass_and_its_step(hvd, then):
     assert_same_weights(ours, reference)
 
 
+@pytest.mark.native
 def test_a_commit_while_adasum_accumulates(hvd):
     pair = [twins(hvd, op=hvd.Adasum)[0] for _ in range(2)]
     for (model, optimizer, ranks), fails in zip(pair, (True, False)):
