@@ -15,6 +15,7 @@ from torch_step import training, transformer
 from harness.cards import REHEARSING, take_card
 
 WIDTH, BATCH = (64, (2, 8)) if REHEARSING else (512, (16, 128))
+PARAMETERS = 20 if REHEARSING else None  # of ResNet-50's
 
 
 class Gradients(nn.Module):
@@ -22,7 +23,7 @@ class Gradients(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.weights = nn.ParameterList(map(torch.zeros, resnet50_shapes()))
+        self.weights = nn.ParameterList(map(torch.zeros, resnet50_shapes()[:PARAMETERS]))
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return inputs + 1e-6 * torch.stack([weight.sum() for weight in self.weights]).sum()

@@ -16,6 +16,7 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness.forks import SERVERS, preloaded  # noqa: E402
+from harness.importing import collect_rarely  # noqa: E402
 from harness.jobs import OVERLAPS, Plan, SharedJob  # noqa: E402
 from harness.network import Network, obstacle  # noqa: E402
 from harness.programs import START, UNMET, Programs, require  # noqa: E402
@@ -33,6 +34,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    collect_rarely()
     config.addinivalue_line("markers", "preloaded(name): the fork server for `programs`, or None")
     # A background command and `nohup` ignore signals, which the programs here would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -3,18 +3,20 @@
 import numpy as np
 import pytest
 
+WIDTH = 65_521  # a prime, so that no chunk of a transfer starts where another does in its row
+
 
 @pytest.mark.slow
 @pytest.mark.native
 def test_a_tensor_above_2_gib(hvd, fw, slots):
     if fw.name not in ("numpy", "torch") or slots not in ([2], [2, 1]):
         pytest.skip("the transport does not know the framework, and memory is short")
-    pattern = np.arange(61, dtype=np.uint8)
-    rows = np.empty((2**31 // 61 + 1000, 61), np.uint8)
+    pattern = (np.arange(WIDTH) % 61).astype(np.uint8)
+    rows = np.empty((2**31 // WIDTH + 10, WIDTH), np.uint8)
     rows[:] = pattern * (hvd.rank() + 1)
     tensor = rows if fw.name == "numpy" else fw.torch.from_numpy(rows)
     hvd.allreduce_(tensor, op=hvd.Sum)
     expected = pattern * sum(range(hvd.size() + 1))
-    assert all((part == expected).all() for part in np.array_split(rows, 100))
+    assert all((part == expected).all() for part in np.array_split(rows, 10_000))
     rows[-1] = hvd.rank()
-    assert (fw.numpy(hvd.broadcast_(tensor, 1))[-2:] == [expected, [1] * 61]).all()
+    assert (fw.numpy(hvd.broadcast_(tensor, 1))[-2:] == [expected, [1] * WIDTH]).all()

@@ -7,7 +7,6 @@ namespaces, folder, variables and arguments. hvdbind itself is never imported he
 
 import ctypes
 import fcntl
-import gc
 import importlib
 import marshal
 import os
@@ -16,46 +15,63 @@ import select
 import signal
 import socket
 import sys
-import threading
 import types
 from contextlib import suppress
 from pathlib import Path
 
+from harness.importing import import_quickly
+
+POLL_SECONDS = 0.02
 SPARE_DESCRIPTORS = 200  # and above, where none of a client's is
 
 
 def await_client(door):
     """Returns in a new fork for each client. The server itself ends with its input."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while sys.stdin not in select.select([door, sys.stdin], [], [])[0]:
-        client, _ = door.accept()
-        if not os.fork():
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            door.close()
-            return client
-        client.close()
-    os._exit(0)
+    programs = {}  # the process of each client, which is reaped last so that its id stays taken
+    while True:
+        ready = select.select([sys.stdin, door, *programs], [], [], POLL_SECONDS)[0]
+        if sys.stdin in ready:
+            for program in programs.values():
+                end(program)
+            os._exit(0)
+        for client, program in list(programs.items()):
+            if client not in ready:
+                report_status(client, program)
+            elif number := next_signal(client):
+                os.kill(program, number)
+            else:
+                end(programs.pop(client))
+                client.close()
+        if door in ready:
+            client, _ = door.accept()
+            request, descriptors, *_ = socket.recv_fds(client, 1 << 18, SPARE_DESCRIPTORS)
+            if not (program := os.fork()):
+                for each in (door, client, *programs):
+                    each.close()
+                return request, descriptors
+            programs[client] = program
+            for descriptor in descriptors:
+                os.close(descriptor)
 
 
-def mediate(client, program):
-    """Gives the program the client's signals and its death, and the client the program's status."""
-
-    def pass_signals_on():
-        with suppress(ConnectionError):
-            while number := client.recv(1):
-                os.kill(program, number[0])
-        os.kill(program, signal.SIGKILL)
-        with suppress(ProcessLookupError):
-            os.killpg(program, signal.SIGKILL)
-
-    passing = threading.Thread(target=pass_signals_on)
-    passing.start()
-    end = os.waitid(os.P_PID, program, os.WEXITED | os.WNOWAIT)  # its id stays taken
+def next_signal(client):
+    """None once the client has ended."""
     with suppress(ConnectionError):
-        client.send(b"%d" % (end.si_status * (1 if end.si_code == os.CLD_EXITED else -1)))
-    passing.join()
+        return next(iter(client.recv(1)), None)
+
+
+def report_status(client, program):
+    if ended := os.waitid(os.P_PID, program, os.WEXITED | os.WNOWAIT | os.WNOHANG):
+        status = ended.si_status * (1 if ended.si_code == os.CLD_EXITED else -1)
+        with suppress(ConnectionError, BlockingIOError):
+            client.send(b"%d" % status, socket.MSG_DONTWAIT)
+
+
+def end(program):
+    os.kill(program, signal.SIGKILL)
+    with suppress(ProcessLookupError):
+        os.killpg(program, signal.SIGKILL)
     os.waitpid(program, 0)
-    os._exit(0)
 
 
 def take_descriptors(received, numbers):
@@ -110,24 +126,16 @@ def run(arguments):
 
 
 def serve(path, *modules):
-    for module in ("numpy.random", "pytest", *modules):
-        importlib.import_module(module)
+    import_quickly("numpy.random", "pytest", *modules)
     assert len(os.listdir("/proc/self/task")) == 1, "An import started a thread, which forks lack."
-    gc.freeze()  # or each fork's collections would copy all pages of the framework
     door = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     door.bind(path)
     door.listen()
     print("ready", flush=True)
 
-    client = await_client(door)
-    request, received, *_ = socket.recv_fds(client, 1 << 18, SPARE_DESCRIPTORS)
+    request, received = await_client(door)
     pid, numbers, folder, variables, arguments = marshal.loads(request)
-    if program := os.fork():
-        for descriptor in received:
-            os.close(descriptor)
-        mediate(client, program)
     os.setsid()
-    client.close()
     take_descriptors(received, numbers)
     enter_namespaces(pid)
     os.chdir(folder)

@@ -78,7 +78,8 @@ def preloaded(framework, engine):
 def forked(command, framework, variables):
     """The command, with a forking Python wherever a program's Python is meant.
 
-    hvdrun keeps the real one, as it imports no framework.
+    hvdrun keeps the real one, as it imports no framework. FORKING_PYTHON is added to the variables,
+    for a program that starts another.
     """
     is_on_a_card = framework == "cuda" and variables.get("REHEARSAL") != "1"
     if framework not in MODULES or is_on_a_card:  # where no fork has been tried
@@ -86,5 +87,5 @@ def forked(command, framework, variables):
     words = list(map(str, command))
     for index, word in enumerate(words):
         if word in (sys.executable, "python") and "hvdbind.runner" not in words[index:][:3]:
-            words[index] = SERVERS.python(framework, variables)
+            words[index] = variables["FORKING_PYTHON"] = SERVERS.python(framework, variables)
     return words

@@ -50,9 +50,14 @@ def environment(**extra):
         # A graph that an earlier version of our code has compiled would pass for this one's.
         "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
         "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
+        # Inductor's own kernels are not what is tested, so they are built the quickest way.
+        "CXX": str(TESTS / "harness/unoptimised-g++"),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TORCHINDUCTOR_VEC_ISA_OK": "0",
         "TF_CPP_MIN_LOG_LEVEL": "2",
         "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",  # or MPICH's waits spin on cores that others need
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # those of LLVM, which do not reorder ops
+        "XLA_FLAGS": "--xla_backend_optimization_level=0",  # the same for TensorFlow
         **dict.fromkeys(
             ["GLOO_SOCKET_IFNAME", "HYDRA_IFACE", "UCX_NET_DEVICES", "FI_TCP_IFACE"], "lo"
         ),

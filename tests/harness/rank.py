@@ -1,7 +1,6 @@
 """The program of a shared job's ranks."""
 
 import functools
-import gc
 import importlib.util
 import inspect
 import os
@@ -14,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness.frameworks import KITS
+from harness.importing import import_quickly
 from harness.jobs import OVERLAPS
 from harness.programs import engine_name
 
@@ -30,13 +30,12 @@ def load(path):
 
 def serve(framework, engine, layout):
     framework = framework.partition("-")[0]
-    hvd = importlib.import_module(f"hvdbind.{BINDINGS.get(framework, framework)}")
+    (hvd,) = import_quickly(f"hvdbind.{BINDINGS.get(framework, framework)}")
     hvd.init(process_sets="dynamic")
     slots = list(map(int, layout.split("+")))
     assert (hvd.engine_name(), hvd.size()) == (engine_name(engine), sum(slots))
     fixtures = {"hvd": hvd, "fw": KITS.get(framework, object)(), "slots": slots}
     rank = hvd.rank()
-    gc.freeze()  # or every full collection would walk all of the framework's objects
     with Client("door") as tests:
         while True:
             try:

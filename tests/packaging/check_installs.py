@@ -46,7 +46,9 @@ def test_install(sources, kind, tmp_path):
     if kind == "git" and not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
     site = tmp_path / "site"
-    python("-m", "pip", "install", "--quiet", "--no-deps", "--target", site, sources[kind])
+    quickly = {**os.environ, "CC": str(ROOT / "tests/harness/unoptimised-gcc")}
+    install = ["install", "--quiet", "--no-deps", "--no-cache-dir", "--target", site]
+    python("-m", "pip", *install, sources[kind], env=quickly)
     command = [site / "bin" / "hvdrun", "-np", "2", sys.executable, "-c", PROGRAM]
     output = subprocess.check_output(command, cwd=tmp_path, env={"PYTHONPATH": site}, timeout=60)
     assert output.decode().count(f":3 {site / 'hvdbind'} True") == 2

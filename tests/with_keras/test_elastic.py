@@ -16,10 +16,10 @@ def test_fit_follows_a_job_that_grows_replaces_a_worker_and_shrinks(programs, fr
         keras, pair = library()[0], hvd.ProcessSet([0, 1])
         hvd.init(process_sets=[pair])
 
-        def build(seed, wrap):
+        def build(seed, wrap, **options):
             model, second = make_model(seed), make_model(seed)
-            model.compile(wrap(keras.optimizers.Adam(0.1)), "mse")
-            second.compile(wrap(keras.optimizers.SGD(0.1), process_set=pair), "mse")
+            model.compile(wrap(keras.optimizers.Adam(0.1)), "mse", **options)
+            second.compile(wrap(keras.optimizers.SGD(0.1), process_set=pair), "mse", **options)
             return model, second
 
         def batch(step, rank, size):
@@ -53,7 +53,8 @@ def test_fit_follows_a_job_that_grows_replaces_a_worker_and_shrinks(programs, fr
 
         train(state)
         second.set_weights(state.second)
-        alone, second_alone = build(0, lambda optimizer, **_: optimizer)
+        untraced = os.environ["KERAS_BACKEND"] != "jax"  # which is quicker, but for JAX
+        alone, second_alone = build(0, lambda optimizer, **_: optimizer, run_eagerly=untraced)
         for step, size in enumerate(SIZES):
             alone.train_on_batch(*batch(0, 0, 1))
             if size > 2:

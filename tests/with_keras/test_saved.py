@@ -1,9 +1,9 @@
 """Copies of a distributed model, and files that a new process opens."""
 
 import copy
+import os
 import pickle
 import subprocess
-import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -160,4 +160,4 @@ def test_a_new_process_opens_the_examples_model_and_those_of_the_first_release(h
         model = compiled(hvd.DistributedOptimizer(library()[0].optimizers.SGD(0.25)))
         Path("model.pickle").write_bytes(pickle.dumps(model))
         program = Path(__file__).with_name("open_saved.py")
-        subprocess.run([sys.executable, program], check=True, timeout=TIME_LIMIT)
+        subprocess.run([os.environ["FORKING_PYTHON"], program], check=True, timeout=TIME_LIMIT)

@@ -42,6 +42,7 @@ def test_losing_rank_0_the_coordinator_and_then_a_whole_host(programs, network):
 
 
 @pytest.mark.parametrize("victim", ["relay", "worker"])
+@pytest.mark.preloaded("gloo")
 def test_a_death_while_the_ranks_connect_costs_one_reset(programs, victim):
     source = f"""
         import os, time, hvdbind.numpy as hvd

@@ -74,6 +74,7 @@ def test_threads_follow_a_cpu_quota(programs, network, files, threads):
     assert ran.stdout == f"[0]<stdout>:{threads}\n"
 
 
+@pytest.mark.preloaded("gloo")
 def test_a_host_file_logs_and_few_bytes_between_hosts(programs, network, hvdrun):
     (programs.folder / "hosts").write_bytes(b"# ours\r\n\r\n beta slots=2 \r\nalpha:2\r\nspare\r\n")
     program = programs.script(

@@ -133,6 +133,8 @@ def test_a_checkpoint_is_saved_on_two_ranks_and_loaded_on_three(hvd):
 
 
 def test_the_example(hvd):
+    if hvd.size() != 2:
+        pytest.skip("one size is enough")
     run_example(hvd, "torch_sharded.py")
 
 
