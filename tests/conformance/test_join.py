@@ -46,9 +46,11 @@ def test_joined_ranks_do_not_affect_min_max_or_product(hvd, fw):
 @pytest.mark.parametrize("kind", ["allgather", "broadcast", "alltoall", "reducescatter"])
 def test_other_collectives_fail_while_a_rank_has_joined(hvd, fw, kind):
     if hvd.rank():
+        # A shape of its own, as Horovod crashes here if its cache holds the same op.
+        tensor = fw.tensor(np.ones((hvd.size(), 13)))
         with pytest.raises(fw.failure, match="not supported"):
             options = {"root_rank": 1} if kind == "broadcast" else {}
-            fw.numpy(getattr(hvd, kind)(fw.tensor(np.ones(hvd.size())), **options))
+            fw.numpy(getattr(hvd, kind)(tensor, **options))
     hvd.join()
 
 
