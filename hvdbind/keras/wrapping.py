@@ -132,13 +132,21 @@ def _finalizing(own: Method) -> Method:
 
     @functools.wraps(own)
     def finalize_variable_values(self: Any, var_list: Any) -> None:
-        # On JAX, Keras also does this for a `fit` that is interrupted, and that will go on.
-        goes_on = isinstance(sys.exc_info()[1], HostsUpdatedInterrupt)
+        # On JAX, Keras also does this for a `fit` that is interrupted and will go on, and for one
+        # whose step has failed. Reading that step's arrays would hide its error behind another.
+        if isinstance(sys.exc_info()[1], HostsUpdatedInterrupt) or any(map(_is_deleted, var_list)):
+            return
         average_is_unset = self._hvdbind.options.passes > 1 and not self.iterations.numpy()
-        if not (goes_on or average_is_unset):
+        if not average_is_unset:
             own(self, var_list)
 
     return finalize_variable_values
+
+
+def _is_deleted(variable: Any) -> bool:
+    """JAX deletes the arrays that Keras gives to a step."""
+    is_deleted = getattr(variable.value, "is_deleted", None)
+    return bool(is_deleted and is_deleted())
 
 
 def _minimizing(own: Method) -> Method:

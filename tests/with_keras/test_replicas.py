@@ -66,7 +66,8 @@ def test_a_broadcast_after_the_first_batch_is_no_alarm(hvd, case):
         late = keras.callbacks.LambdaCallback(on_train_begin=scramble)
         callbacks = [extra, callback, late]
     with checking("error"):
-        optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1, 0.9), **options)
+        plain = keras.optimizers.SGD(0.1, 0.9, use_ema=case == "passes")
+        optimizer = hvd.DistributedOptimizer(plain, **options)
         steps = 4 if case == "steps_per_execution" else 1
         model.compile(optimizer, "mse", steps_per_execution=steps)
         callback.set_model(model)

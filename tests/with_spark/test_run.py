@@ -13,5 +13,10 @@ from harness.programs import require
 def test_spark(programs, master):
     require(not shutil.which("java") and "install Java (default-jre-headless)")
     command = [sys.executable, Path(__file__).with_name("use_spark.py"), master]
-    ran = programs.run(command, SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
+    ran = programs.run(
+        command,
+        SPARK_LOCAL_IP="127.0.0.1",
+        PYSPARK_PYTHON=sys.executable,
+        JAVA_TOOL_OPTIONS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",  # for a short life
+    )
     assert "all checks passed" in ran.stdout
