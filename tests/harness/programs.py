@@ -24,9 +24,12 @@ SCRIPTS = sysconfig.get_path("scripts")
 HVDRUN = [sys.executable, "-m", "hvdbind.runner"]
 UNMET = "This machine cannot run it: "
 TIME_LIMIT = int(os.environ.get("TEST_TIME_LIMIT", 120))
+# XLA's newer emitters for its own kernels take half as long again to compile them.
+QUICK_JAX = {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"}
 VARIANTS = {
+    "jax": QUICK_JAX,
     "keras-torch": {"KERAS_BACKEND": "torch"},
-    "keras-jax": {"KERAS_BACKEND": "jax"},
+    "keras-jax": {"KERAS_BACKEND": "jax", **QUICK_JAX},
     "keras-2": {"TF_USE_LEGACY_KERAS": "1"},
     "cuda-staged": {"ROUTE": "staged"},
     "cuda-nccl": {"ROUTE": "nccl", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"},
