@@ -1,4 +1,4 @@
-"""The program behind `make gpu`. The tox environment `gpu` rehearses its real checks."""
+"""The program behind `make gpu`. The suite `gpu` rehearses its real checks."""
 
 import sys
 
