@@ -134,7 +134,7 @@ def _finalizing(own: Method) -> Method:
     def finalize_variable_values(self: Any, var_list: Any) -> None:
         # On JAX, Keras also does this for a `fit` that is interrupted and will go on, and for one
         # whose step has failed. Reading that step's arrays would hide its error behind another.
-        if isinstance(sys.exc_info()[1], HostsUpdatedInterrupt) or any(map(_is_deleted, var_list)):
+        if isinstance(sys.exc_info()[1], HostsUpdatedInterrupt) or any(map(_is_consumed, var_list)):
             return
         average_is_unset = self._hvdbind.options.passes > 1 and not self.iterations.numpy()
         if not average_is_unset:
@@ -143,10 +143,10 @@ def _finalizing(own: Method) -> Method:
     return finalize_variable_values
 
 
-def _is_deleted(variable: Any) -> bool:
-    """JAX deletes the arrays that Keras gives to a step."""
-    is_deleted = getattr(variable.value, "is_deleted", None)
-    return bool(is_deleted and is_deleted())
+def _is_consumed(variable: Any) -> bool:
+    """On JAX, Keras takes a variable's array out for a step, and the step deletes it."""
+    array = getattr(variable, "_value", variable)
+    return array is None or bool(hasattr(array, "is_deleted") and array.is_deleted())
 
 
 def _minimizing(own: Method) -> Method:
