@@ -137,7 +137,15 @@ class GradientReducer:
                     hook = partial(_on_gradient, weakref.ref(self), index)
                     self._hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(hook)
 
-    def forget_added(self) -> None:
+    def start_over(self) -> None:
+        """For a rollback. Unless a reset follows, the buckets that have started are now stale."""
+        self._forget_added()
+        started = {index: op for index, op in self._launches.items() if index < len(self._buckets)}
+        self.abandon_round()
+        self._launches = started
+        self._mark_stale(chain.from_iterable(self._buckets[index] for index in started))
+
+    def _forget_added(self) -> None:
         """A rollback may remove parameters. The next round takes in again those that are left."""
         while len(self._buckets) > self._first_buckets:
             for parameter in self._buckets.pop():

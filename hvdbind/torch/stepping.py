@@ -235,8 +235,7 @@ class ReducingSteps(LocalSteps):
 
     def start_over(self) -> None:
         self._reduced_by = None
-        self._reducer.abandon_round()
-        self._reducer.forget_added()
+        self._reducer.start_over()
 
     @eager_only
     def synchronize(self, groups: Groups) -> None:

@@ -399,6 +399,7 @@ def test_a_commit_between_the_passes_of_a_step_loses_none(hvd, interrupted):
 
 @pytest.mark.min_ranks(2)
 @pytest.mark.parametrize("then", ["steps", "repeats the pass", "clears", "accumulates"])
+@pytest.mark.usefixtures("overlap")
 def test_a_commit_between_the_only_pass_and_its_step(hvd, then):
     ours, reference = twins(hvd)
     model, optimizer, ranks = ours
@@ -422,7 +423,20 @@ def test_a_commit_between_the_only_pass_and_its_step(hvd, then):
     assert_same_weights(ours, reference)
 
 
+@pytest.mark.usefixtures("overlap")
+def test_a_rollback_after_a_pass_with_no_reset(hvd):
+    """As after a loss that is not finite. Only some ranks may have started to reduce that pass."""
+    ours, reference = twins(hvd)
+    state = hvd.elastic.TorchState(*ours[:2])
+    loss_on(ours[0], ours[2], 9).backward()
+    state.restore()
+    for twin in (ours, reference):
+        train(*twin)
+    assert_same_weights(ours, reference)
+
+
 @pytest.mark.native
+@pytest.mark.min_ranks(2)
 def test_a_commit_while_adasum_accumulates(hvd):
     pair = [twins(hvd, op=hvd.Adasum)[0] for _ in range(2)]
     for (model, optimizer, ranks), fails in zip(pair, (True, False)):
