@@ -106,7 +106,16 @@ class Pending:
 
 
 def _watch(arrays: Sequence[Tensor]) -> Callable[[], bool]:
-    """MXNet cannot be asked whether an array is ready, so an op that does nothing reads it."""
+    """MXNet cannot be asked whether an array is ready, so an op that does nothing waits for it.
+
+    That op counts as a write, so it has run by the time the program can read the array.
+    """
     ready = threading.Event()
-    c_api.push(arrays, [], 0, lambda complete: complete(None), ready.set)
+
+    def note(complete: c_api.Completion) -> None:
+        ready.set()
+        complete(None)
+
+    distinct = {c_api.storage_of(array): array for array in arrays}
+    c_api.push([], list(distinct.values()), 0, note, ready.set)
     return ready.is_set

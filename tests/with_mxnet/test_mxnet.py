@@ -34,7 +34,8 @@ def test_a_name_is_free_after_any_way_of_waiting_for_its_op(hvd, fw):
     start()
     while not hvd.poll(handles[-1]):
         pass
-    hvd.allreduce(start(), name="again").asnumpy()
+    if hvd.engine_name() != "horovod":  # which refuses two ops under one name
+        hvd.allreduce(start(), name="again").asnumpy()
     start()
     for handle in handles:
         fw.check(hvd.synchronize(handle), [total(hvd)] * 2)
