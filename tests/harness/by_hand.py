@@ -24,7 +24,7 @@ FORK = multiprocessing.get_context("fork")
 HOSTS = os.environ.get("HOST_PIDS", "").split()
 LIMIT = "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"
 TIMED_OUT = f"{LIMIT}|torch's store .* timed out"  # which has the same limit
-PATIENCE = int(os.environ.get("TEST_TIME_LIMIT", 120)) / 2
+PATIENCE = int(os.environ.get("TEST_TIME_LIMIT", 240)) / 2
 
 
 def move_to(host):

@@ -23,7 +23,7 @@ ROOT = TESTS.parent
 SCRIPTS = sysconfig.get_path("scripts")
 HVDRUN = [sys.executable, "-m", "hvdbind.runner"]
 UNMET = "This machine cannot run it: "
-TIME_LIMIT = int(os.environ.get("TEST_TIME_LIMIT", 120))
+TIME_LIMIT = int(os.environ.get("TEST_TIME_LIMIT", 240))  # while other suites share the cores
 # XLA's newer emitters for its own kernels take half as long again to compile them.
 QUICK_JAX = {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"}
 VARIANTS = {

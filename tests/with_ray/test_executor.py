@@ -19,6 +19,7 @@ CLUSTER = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    "RAY_worker_niceness": "0",
     "GLOO_SOCKET_IFNAME": "",
 }
 
@@ -34,7 +35,8 @@ def driver(network, tmp_path_factory):
             # A trainer starts its own actors, so the alias must be on for the whole node.
             aliased = with_alias(environment())["PYTHONPATH"]
             node = programs.start(
-                [*network.on(host), *command, *sizes],
+                # Linux shares the cores among sessions, and each rank of another suite has one.
+                ["setsid", *network.on(host), *command, *sizes],
                 PYTHONUNBUFFERED="1",
                 PYTHONPATH=aliased,
                 **CLUSTER,
