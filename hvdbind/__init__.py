@@ -1,8 +1,8 @@
 """Horovod's API on today's frameworks. Importing this package loads no framework."""
 
-from hvdbind.bootstrap.topology import topology
+from hvdbind.bootstrap.placement import topology
 from hvdbind.compat.alias import alias_horovod
-from hvdbind.contract.topology import Topology
+from hvdbind.contract.engine import Topology
 from hvdbind.runner.function import run
 
 __all__ = ["Topology", "__version__", "alias_horovod", "run", "topology"]

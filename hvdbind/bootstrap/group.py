@@ -1,16 +1,24 @@
-"""The ranks that are about to connect, and how one of them waits for the others."""
+"""The ranks that are about to connect: who they are, what they agree on, and how they wait.
+
+Each place in a job has a seat, which only one process of a host can take. The ranks compare their
+terms, which all of them must have in common, before they rely on them.
+"""
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import logging
+import os
+import socket
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Callable, NamedTuple, TypeVar
 
+import hvdbind
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.launch import Launch
 from hvdbind.bootstrap.worker_events import read_membership
@@ -19,8 +27,16 @@ from hvdbind.contract.errors import HorovodInternalError, name_ranks
 DEFERENCE_SECONDS = 1.0
 ASKING_SECONDS = 0.1  # between questions to the launcher
 
+# Each term has the name that a message gives it. Ranks of different versions must be able to read
+# each other's terms, so these are plain text and VERSION_TERM never changes.
+Terms = Mapping[str, str]
+
+VERSION_TERM = "the version of hvdbind"
+UNSTATED: Terms = {VERSION_TERM: "0.1.0 or older"}  # whose ranks state no terms
+
 _log = logging.getLogger("hvdbind")
 _Result = TypeVar("_Result")
+_held_seats: list[socket.socket] = []
 
 
 class NoTransport(HorovodInternalError):
@@ -150,3 +166,68 @@ def reporting_delay(where: str) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+def take_seat(token: str, rank: int) -> None:
+    """Holds the place of `rank`, as the launcher counts, until this process leaves the job.
+
+    A seat is the name of an abstract Unix socket. Nothing is sent through the socket, and the
+    kernel frees the name when the rank dies.
+    """
+    leave_seat()
+    _held_seats.append(seat := socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+    try:
+        seat.bind(_seat_name(token, rank))
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise seat_conflict(rank) from None
+        raise
+
+
+def leave_seat() -> None:
+    while _held_seats:
+        _held_seats.pop().close()
+
+
+def is_seat_taken(token: str, rank: int) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        return probe.connect_ex(_seat_name(token, rank)) == 0
+
+
+def seat_conflict(rank: int) -> HorovodInternalError:
+    return HorovodInternalError(
+        f"Another process is rank {rank} of this job already. If two jobs were started with one "
+        "MASTER_PORT, their ranks may have mixed: end both, and give each a port of its own. "
+        "Under a launcher, only one process of each rank may call init()."
+    )
+
+
+def _seat_name(token: str, rank: int) -> str:
+    return socket_name(f"{token} seat {rank}")
+
+
+def own_terms(carrier: str) -> Terms:
+    """`carrier` is what will move this rank's data: shm, gloo or mpi."""
+    return {
+        VERSION_TERM: hvdbind.__version__,
+        f"the transport that {settings.ENGINE} and {settings.HIERARCHICAL} choose": carrier,
+        settings.ELASTIC: str(int(settings.is_elastic())),
+    }
+
+
+def check_terms(by_rank: Mapping[int, Terms]) -> None:
+    """Raises for the first term on which the ranks differ."""
+    for name in dict.fromkeys(
+        [VERSION_TERM, *(name for terms in by_rank.values() for name in terms)]
+    ):
+        holders: dict[str, list[int]] = {}
+        for rank, terms in sorted(by_rank.items()):
+            holders.setdefault(terms.get(name, "none"), []).append(rank)
+        if len(holders) > 1:
+            found = "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in holders.items())
+            raise HorovodInternalError(
+                f"The ranks differ in {name}: {found}. Make it the same on all of them."
+            )
+
+
+os.register_at_fork(after_in_child=leave_seat)  # or the seat would stay taken while the child lives

@@ -1,11 +1,17 @@
-"""Recognises the launcher that started a process from the variables it set."""
+"""Recognises the launcher that started a process from the variables it set.
+
+Where launchers nest, the processes that started this one show which is the inner one.
+"""
 
 from __future__ import annotations
 
+import os
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Callable, NamedTuple
 
 # What our own launchers set, beside Horovod's variables.
@@ -16,6 +22,9 @@ SECRET = "HVDBIND_SECRET"
 WORKER = "HVDBIND_WORKER"  # only in an elastic job, where ranks change
 GENERATION = "HVDBIND_GENERATION"
 OUTER = "HVDBIND_OUTER"  # the launches that hvdrun itself runs in, as `fingerprints` gives them
+
+# A word of a command that gives a prompt: a shell, a Python, or a flag that names no program.
+_PROMPT_WORD = re.compile(r"-?(ba|da|fi|k|t?c|z)?sh|i?python[\d.]*|-[ilqu]+|--[a-z-]+")
 
 
 class CoordinatorAddress(NamedTuple):
@@ -126,7 +135,7 @@ Ancestors = Callable[[], Sequence[Mapping[str, str]]]  # their environments
 def recognise(
     environment: Mapping[str, str],
     ancestors: Ancestors = tuple,
-    is_under_srun_prompt: Callable[[], bool] = bool,
+    is_at_prompt: Callable[[], bool] = bool,
 ) -> Launch:
     found = [signs for signs in _LAUNCHERS if signs.are_in(environment)]
     if not found:
@@ -134,7 +143,7 @@ def recognise(
     while len(found) > 1 and _is_stale(found[0], found[1:], environment, ancestors):
         # hvdrun's variables, for one, would also pass for Ray's and for horovodrun's.
         found = [signs for signs in found if signs.variables != found[0].variables]
-    if found[0].launcher == "srun" and is_under_srun_prompt():
+    if found[0].launcher == "srun" and is_at_prompt():
         return ALONE
     return _add_nodes(_complete(_read(found[0], environment), environment), environment)
 
@@ -264,3 +273,44 @@ def _number(environment: Mapping[str, str], name: str) -> int | None:
     if text and not text.isdecimal():
         raise ValueError(f"{name} must be a whole number, not {text!r}. Correct or unset it.")
     return int(text) if text else None
+
+
+@cache
+def ancestor_environments() -> list[dict[str, str]]:
+    """As each ancestor began. The parent's is first, and they end at one that we may not read."""
+    return [environment for _, environment in _lineage(os.getppid())]
+
+
+@cache
+def is_under_srun_prompt() -> bool:
+    """Whether `srun --pty` has started a prompt, and this process is that or descends from it.
+
+    srun starts that command for each of its tasks, but only the first gets a terminal. The others
+    read no input and end, so whatever is typed at the prompt runs alone.
+    """
+    with suppress(OSError):
+        for process, environment in _lineage(os.getpid()):
+            if "SLURM_PTY_PORT" not in environment:
+                break
+            words = filter(None, _read_strings(process / "cmdline"))
+            is_prompt = all(_PROMPT_WORD.fullmatch(os.path.basename(word)) for word in words)
+            if is_prompt and os.readlink(process / "fd" / "0").startswith("/dev/pts/"):
+                return True
+    return False
+
+
+def _lineage(pid: int) -> Iterator[tuple[Path, dict[str, str]]]:
+    """A process and its ancestors, each as its folder in /proc and its first environment."""
+    process = Path("/proc", str(pid))
+    with suppress(OSError):
+        while True:
+            yield (
+                process,
+                dict(each.partition("=")[::2] for each in _read_strings(process / "environ")),
+            )
+            _state, parent, *_ = (process / "stat").read_bytes().rpartition(b")")[2].split()
+            process = Path("/proc", parent.decode())
+
+
+def _read_strings(path: Path) -> list[str]:
+    return os.fsdecode(path.read_bytes()).split("\0")

@@ -1,12 +1,13 @@
-"""From the host of each rank to its place in the job."""
+"""A rank's place in the job, from the host of each rank or from its launcher's word alone."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from hvdbind.bootstrap import launch, settings
-from hvdbind.contract.engine import Place
+from hvdbind.bootstrap import settings
+from hvdbind.bootstrap.launch import OUTER, fingerprints
+from hvdbind.contract.engine import Place, Topology
 
 
 def places(hosts: Sequence[Hashable]) -> list[Place]:
@@ -30,14 +31,30 @@ def places(hosts: Sequence[Hashable]) -> list[Place]:
 def rank_variables(hosts: Sequence[str]) -> list[dict[str, str]]:
     """What a launcher tells each rank about its place."""
     nodes = list(dict.fromkeys(hosts))
-    outer = launch.fingerprints(settings.environment()) or "none"
+    outer = fingerprints(settings.environment()) or "none"
     return [
         {
             **{f"HOROVOD_{field.upper()}": str(n) for field, n in zip(Place._fields[:6], place)},
             "HOROVOD_HOSTNAME": host,
             "HVDBIND_NODE_RANK": str(nodes.index(host)),
             "HVDBIND_NODE_COUNT": str(len(nodes)),
-            launch.OUTER: outer,
+            OUTER: outer,
         }
         for host, place in zip(hosts, places(hosts))
     ]
+
+
+def topology() -> Topology:
+    """Returns this process's place in the job as a Topology, from the launcher's variables.
+
+    It works before `init()` and in a rank's child processes, and never communicates. Raises
+    ValueError if the variables contradict each other.
+    """
+    launch = settings.checked_launch()
+    if launch.rank is None or launch.size is None:
+        raise RuntimeError(
+            f"{launch.launcher} has not said how many ranks there are. "
+            "Call hvd.init(), then hvd.rank() and hvd.size()."
+        )
+    nodes = (0, 1) if launch.local_size == launch.size else (launch.node_rank, launch.node_count)
+    return Topology(launch.rank, launch.size, launch.local_rank, launch.local_size, *nodes)

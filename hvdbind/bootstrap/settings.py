@@ -10,8 +10,16 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from hvdbind.bootstrap import ancestors
-from hvdbind.bootstrap.launch import ALONE, JOB, SECRET, Launch, check_alone, recognise
+from hvdbind.bootstrap.launch import (
+    ALONE,
+    JOB,
+    SECRET,
+    Launch,
+    ancestor_environments,
+    check_alone,
+    is_under_srun_prompt,
+    recognise,
+)
 from hvdbind.contract.engine import Place
 
 CHECK_REPLICAS = "HVDBIND_CHECK_REPLICAS"
@@ -59,7 +67,7 @@ def pass_alias_on() -> None:
 
 
 def launch() -> Launch:
-    return recognise(os.environ, ancestors.environments, ancestors.is_under_srun_prompt)
+    return recognise(os.environ, ancestor_environments, is_under_srun_prompt)
 
 
 def checked_launch() -> Launch:

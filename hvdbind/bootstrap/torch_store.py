@@ -7,6 +7,8 @@ The store also outlasts a restart, and the agents do not agree on how many resta
 So rank 0 opens a new round for each rendezvous. A rank draws a ticket in the latest round and says
 which place it claims, and rank 0 answers under the ticket's number. A rank that has asked in a
 round that is over gets no answer, and asks again in the next.
+
+Gloo gets torch from here too, as this import gives the remedy if it fails.
 """
 
 from __future__ import annotations
@@ -20,15 +22,27 @@ from datetime import timedelta
 from functools import cache
 from typing import Any
 
-from hvdbind.bootstrap import seats, settings
-from hvdbind.bootstrap.group import Group, InitStallCheck, reporting_delay
-from hvdbind.bootstrap.torch_distributed import dist
+from hvdbind.bootstrap import settings
+from hvdbind.bootstrap.group import Group, InitStallCheck, reporting_delay, seat_conflict
 from hvdbind.contract.errors import HorovodInternalError
+
+try:
+    import torch
+except ImportError as error:
+    raise HorovodInternalError(
+        f"Gloo comes with torch, whatever framework you train with, and it does not import "
+        f"({error}). Install the CPU build of torch 2.1 or later, as PyTorch's installation guide "
+        "describes: the default build can overwrite another framework's cuDNN and NCCL. "
+        "Or use MPI instead: pip install mpi4py mpich, then hvdrun --mpi."
+    ) from None
+
+__all__ = ["dist", "share", "torch"]
 
 POLL_SECONDS = 0.01
 _NOTHING, _TAKEN = b"-", b"taken"
 _STORE_ERRORS = (RuntimeError, OSError)  # torch 2.1 raises Python's own TimeoutError
 
+dist: Any = torch.distributed
 _answered_in: dict[str, int] = {}  # by token, the last round in which this process got its answer
 
 
@@ -71,7 +85,7 @@ def _ask(store: Any, group: Group) -> bytes:
         if ticket and (answer := _peek(current, f"answer {ticket}")) != _NOTHING:
             current.delete_key(f"answer {ticket}")
             if answer == _TAKEN:
-                raise seats.taken(group.launched[group.rank])
+                raise seat_conflict(group.launched[group.rank])
             _answered_in[group.token] = number
             return answer
         stall_check.check_on([0])

@@ -1,17 +1,29 @@
 """Horovod's rules, written once. Every binding re-exports the names below."""
 
 from hvdbind.common.basics import (
+    ccl_built,
     cross_rank,
     cross_size,
+    cuda_built,
+    ddl_built,
     engine_name,
+    gloo_built,
+    gloo_enabled,
     init,
     is_homogeneous,
     is_initialized,
     local_rank,
     local_size,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
     rank,
+    rocm_built,
     shutdown,
     size,
+    start_timeline,
+    stop_timeline,
 )
 from hvdbind.common.exceptions import (
     HorovodInternalError,
@@ -19,25 +31,12 @@ from hvdbind.common.exceptions import (
     HostsUpdatedInterrupt,
 )
 from hvdbind.common.extension import check_extension
-from hvdbind.common.features import (
-    ccl_built,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    rocm_built,
-)
 from hvdbind.common.process_sets import (
     ProcessSet,
     add_process_set,
     global_process_set,
     remove_process_set,
 )
-from hvdbind.common.timeline import start_timeline, stop_timeline
 from hvdbind.contract.ops import Adasum, Average, Max, Min, Product, Sum
 
 __all__ = [

@@ -1,18 +1,19 @@
-"""Starting and ending a job, and asking about it."""
+"""Starting and ending a job, asking about it and its libraries, and recording its timeline."""
 
 from __future__ import annotations
 
 import atexit
 import logging
+import os
 import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from hvdbind import engines
-from hvdbind.bootstrap import seats, settings
-from hvdbind.bootstrap.descriptors import fill_standard_descriptors
-from hvdbind.bootstrap.exiting import is_failing
+from hvdbind.bootstrap import settings
+from hvdbind.bootstrap.group import leave_seat
+from hvdbind.bootstrap.host import fill_standard_descriptors, is_failing
 from hvdbind.bootstrap.worker_events import JOINED, LEFT, tell_launcher
 from hvdbind.common import children, job, membership
 from hvdbind.common import process_sets as sets
@@ -82,7 +83,7 @@ def _start(arguments: _Arguments) -> None:
     try:
         job.running = job.Job(engines.start(imported_frameworks, comm, wanted, dynamic))
     except BaseException:
-        seats.leave()
+        leave_seat()
         raise
     # Registered last so that it runs first, before any framework's own teardown.
     atexit.unregister(shutdown)
@@ -121,7 +122,7 @@ def _leave() -> None:
             return
         sets.forget_all()
         children.announce()
-        seats.leave()
+        leave_seat()
         if not ending.inherited:
             tell_launcher(settings.launch(), LEFT, ending.engine.close())
 
@@ -181,3 +182,77 @@ def is_homogeneous() -> bool:
     Raises ValueError before `init()`.
     """
     return job.current().place.is_homogeneous
+
+
+def _feature(query: str) -> Any:
+    """Answers a question about libraries for the engine that runs or would run the job."""
+    if job.running:
+        return job.running.engine.feature(query)
+    return engines.feature(imported_frameworks, query)
+
+
+def mpi_threads_supported() -> bool:
+    """Returns whether several threads may call MPI. Raises ValueError unless MPI is enabled."""
+    job.current()
+    if not mpi_enabled():
+        raise ValueError("MPI is not enabled in this job. Check mpi_enabled() first.")
+    return bool(_feature("mpi_threads_supported"))
+
+
+def mpi_enabled() -> bool:
+    """Returns whether the job runs on MPI."""
+    return bool(_feature("mpi_enabled"))
+
+
+def gloo_enabled() -> bool:
+    """Returns whether the job runs on Gloo."""
+    return bool(_feature("gloo_enabled"))
+
+
+def mpi_built() -> bool:
+    """Returns whether Horovod was built with MPI, or the native engine finds mpi4py and MPI."""
+    return bool(_feature("mpi_built"))
+
+
+def gloo_built() -> bool:
+    """Returns whether Horovod was built with Gloo, or the native engine finds torch's Gloo."""
+    return bool(_feature("gloo_built"))
+
+
+def nccl_built() -> int:
+    """Returns the version code of Horovod's NCCL. It is 0 on the native engine."""
+    return int(_feature("nccl_built"))
+
+
+def ddl_built() -> bool:
+    """Returns whether Horovod was built with DDL. It is False on the native engine."""
+    return bool(_feature("ddl_built"))
+
+
+def ccl_built() -> bool:
+    """Returns whether Horovod was built with oneCCL. It is False on the native engine."""
+    return bool(_feature("ccl_built"))
+
+
+def cuda_built() -> bool:
+    """Returns whether Horovod was built with CUDA. It is False on the native engine."""
+    return bool(_feature("cuda_built"))
+
+
+def rocm_built() -> bool:
+    """Returns whether Horovod was built with ROCm. It is False on the native engine."""
+    return bool(_feature("rocm_built"))
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Starts to record this rank's ops in `file_path`, as a trace for Perfetto.
+
+    `mark_cycles` has an effect only on the Horovod engine, as ours has no cycles. Raises ValueError
+    before `init()`.
+    """
+    job.connected().engine.start_timeline(os.fspath(file_path), mark_cycles)
+
+
+def stop_timeline() -> None:
+    """Ends the recording that `start_timeline` began. Raises ValueError before `init()`."""
+    job.connected().engine.stop_timeline()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from hvdbind.bootstrap import settings
@@ -217,3 +218,30 @@ def remove_process_set(process_set: ProcessSet) -> bool:
             other.process_set_id = None
     _registered[:] = [other for other in _registered if other.process_set_id]
     return True
+
+
+class _SetByRanks(ProcessSet):
+    """Stands for whichever set has these ranks in the current job."""
+
+    @property
+    def process_set_id(self) -> int | None:  # type: ignore[override]
+        known = job.running.process_sets.values() if job.running else ()
+        return next((members.id for members in known if list(members.ranks) == self.ranks), None)
+
+
+def store_set(process_set: ProcessSet) -> list[int] | None:
+    """A set as a graph or a copy keeps it, since those may outlive the id that it had.
+
+    None stands for the global set, whose ranks change with the job.
+    """
+    return None if process_set is global_process_set else list(process_set.ranks or ())
+
+
+def restore_set(ranks: Sequence[int] | None) -> ProcessSet:
+    return global_process_set if ranks is None else _set_with_ranks(tuple(ranks))
+
+
+@lru_cache(maxsize=1024)
+def _set_with_ranks(ranks: tuple[int, ...]) -> ProcessSet:
+    """One object for equal ranks, as the plans of earlier ops are found by it."""
+    return _SetByRanks(ranks)

@@ -1,16 +1,20 @@
-"""Horovod's rules for the arguments of a collective."""
+"""Horovod's rules for the arguments of a collective, and warnings about a program's calls."""
 
 from __future__ import annotations
 
+import inspect
 import math
 import operator
+import traceback
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from hvdbind.common.caller import warn_caller
 from hvdbind.contract.engine import Members
 from hvdbind.contract.framework import Spec
 from hvdbind.contract.ops import ITEM_BYTES, OP_NAMES, OPS_OF, REDUCESCATTER, Adasum, Average, Sum
+
+_IN_BETWEEN = {"hvdbind", "torch", "tensorflow", "keras", "tf_keras", "mxnet", "jax", "contextlib"}
 
 
 class RefusedArgument(ValueError, RuntimeError):
@@ -99,3 +103,11 @@ def parse_splits(splits: Any, rows: int, members: Members) -> tuple[int, ...]:
             f"({rows}), but it is {list(counts)}."
         )
     return counts
+
+
+def warn_caller(message: str, category: type[Warning] = UserWarning) -> None:
+    """The warning points at the program's own line, however deep our calls go."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames)
+    level = next((n for n, name in enumerate(packages, 1) if name not in _IN_BETWEEN), 1)
+    warnings.warn(message, category, stacklevel=level)

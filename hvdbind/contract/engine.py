@@ -26,6 +26,20 @@ class Place(NamedTuple):
     is_homogeneous: bool = True
 
 
+class Topology(NamedTuple):
+    """What `hvdbind.topology()` returns.
+
+    None marks what the launcher leaves unsaid, such as the nodes of an mpirun across hosts.
+    """
+
+    rank: int
+    size: int
+    local_rank: int | None
+    local_size: int | None
+    node_rank: int | None
+    node_count: int | None
+
+
 class Members(NamedTuple):
     """A registered process set."""
 

@@ -1,9 +1,13 @@
-"""Starts a server in a process of its own, so that no rank's work or death can delay it."""
+"""Starts a server, such as the coordinator, in a process of its own.
+
+There no rank's work or death can delay it.
+"""
 
 from __future__ import annotations
 
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -14,12 +18,15 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from hvdbind.bootstrap.descriptors import fill_standard_descriptors
+from hvdbind.bootstrap.host import fill_standard_descriptors
+from hvdbind.bootstrap.launch import CoordinatorAddress
 
 # A scheduler sends these to every process, and the ranks still need collectives while they save.
 _SURVIVED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _COMMAND = ["-I", "-S", "-X", "faulthandler", str(Path(__file__).with_name("daemon_main.py"))]
 LAST_WORDS_SECONDS = 0.5
+
+COORDINATOR_MODULE = "hvdbind.control.coordinator"
 
 
 class Daemon:
@@ -89,3 +96,13 @@ def listen(host: str) -> socket.socket:
 def endpoint_of(listener: socket.socket) -> str:
     address, port, *_ = listener.getsockname()
     return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+class CoordinatorProcess(Daemon):
+    def __init__(self, addresses: Sequence[str], link_seconds: float, secret: str = "") -> None:
+        """Listens on each of `addresses`."""
+        secret = secret or secrets.token_hex(32)
+        with ExitStack() as stack:
+            listeners = [stack.enter_context(listen(address)) for address in addresses]
+            self.address = CoordinatorAddress(",".join(map(endpoint_of, listeners)), secret)
+            super().__init__("coordinator", COORDINATOR_MODULE, listeners, [secret, link_seconds])

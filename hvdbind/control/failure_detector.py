@@ -14,7 +14,7 @@ from typing import Callable, NamedTuple
 from hvdbind.bootstrap import settings
 from hvdbind.contract.errors import HorovodInternalError, name_ranks
 from hvdbind.contract.transport import Context, RankLost
-from hvdbind.control.coordinator.store import Store
+from hvdbind.control.store import Store
 
 ASK_SECONDS = 0.25  # between requests for heartbeats
 SILENT_SECONDS = 1.0

@@ -10,7 +10,7 @@ from typing import Any
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.group import NoTransport, reporting_delay
 from hvdbind.bootstrap.launch import Launch
-from hvdbind.bootstrap.mpi import lone_world
+from hvdbind.bootstrap.mpi import warn_of_lone_world
 from hvdbind.contract.engine import Engine
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.engines.horovod import library
@@ -39,7 +39,7 @@ def start(frameworks: Collection[str], comm: Any, sets: Sequence[Any], dynamic: 
     launch = settings.checked_launch()
     engine = _start(frameworks, launch, comm, sets, dynamic)
     if engine.place.rank == 0 and engine.place.size > 1:
-        lone_world.warn_if_used(launch)
+        warn_of_lone_world(launch)
     return engine
 
 

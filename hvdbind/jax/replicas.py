@@ -8,9 +8,8 @@ from functools import partial
 
 import jax.numpy as jnp
 
-from hvdbind.common import stored_sets
 from hvdbind.common.compression import NoneCompressor
-from hvdbind.common.process_sets import ProcessSet
+from hvdbind.common.process_sets import ProcessSet, restore_set, store_set
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import Sum
 from hvdbind.jax import host_calls
@@ -34,14 +33,14 @@ class Checker:
 
     def check(self, names: Sequence[str], values: Sequence[Tensor], rate: Tensor = ()) -> None:
         """Collective. It reads the values only in the steps in which a comparison is due."""
-        instruction = _check(self._number, stored_sets.store(self._process_set), self.delay, names)
+        instruction = _check(self._number, store_set(self._process_set), self.delay, names)
         host_calls.call(instruction, [jnp.ravel(jnp.asarray(rate, float)), *values])
 
 
 @ffi.register("jax.check")
 def _check(number: int, ranks: list[int] | None, delay: int, names: list[str]) -> ffi.Handler:
     """Each distinct instruction has a handler of its own, and so a check."""
-    rule = GradientRule(Sum, 1, stored_sets.restore(ranks), NoneCompressor, False)
+    rule = GradientRule(Sum, 1, restore_set(ranks), NoneCompressor, False)
     check, add_up = StepCheck(rule.process_set, delay), partial(rule.add_up, JAX, None)
 
     def measure(rate: Buffer, *values: Buffer) -> Replica:

@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from hvdbind.common import stored_sets
+from hvdbind.common.process_sets import restore_set, store_set
 from hvdbind.keras.distribution import distribution_of, is_keras_3
 from hvdbind.keras.wrapping import Method, wrap
 from hvdbind.training.rules import GradientRule, Options
@@ -36,7 +36,7 @@ def _recipe_of(owner: Any) -> bytes | None:
     options, groups = distribution.options, distribution.options.groups
     if isinstance(groups, list):
         groups = [[indices[id(v)] for v in group if id(v) in indices] for group in groups]
-    rule = {**options.rule._asdict(), "process_set": stored_sets.store(options.rule.process_set)}
+    rule = {**options.rule._asdict(), "process_set": store_set(options.rule.process_set)}
     local = [indices.get(id(variable)) for variable in distribution.local_variables]
     local += [None] * distribution.lost_local_variables
     return bytes(cloudpickle.dumps(({**options._asdict(), "rule": rule, "groups": groups}, local)))
@@ -50,7 +50,7 @@ def _follow(owner: Any, recipe: bytes | None) -> None:
         return
     fields, local = pickle.loads(recipe)
     rule, groups = GradientRule(**fields["rule"]), fields["groups"]
-    rule = rule._replace(process_set=stored_sets.restore(fields["rule"]["process_set"]))
+    rule = rule._replace(process_set=restore_set(fields["rule"]["process_set"]))
     if isinstance(groups, list):
         groups = [[weights[index] for index in group if index < len(weights)] for group in groups]
     distribution = wrap(optimizer, Options(**{**fields, "rule": rule, "groups": groups}))

@@ -10,7 +10,7 @@ import functools
 from itertools import chain
 from typing import Any
 
-from hvdbind.common.caller import warn_caller
+from hvdbind.common.validation import warn_caller
 from hvdbind.keras import additions, agreement, copies, loaded, resuming
 from hvdbind.keras.distribution import distribution_of, distributions_of, is_keras_3
 from hvdbind.keras.library import support_for

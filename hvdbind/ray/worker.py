@@ -10,7 +10,7 @@ from typing import Any, Callable, TypeVar
 import ray
 
 from hvdbind.bootstrap import settings
-from hvdbind.bootstrap.interfaces import this_host
+from hvdbind.bootstrap.host import this_host
 from hvdbind.common import basics
 from hvdbind.ray import ray_logger
 from hvdbind.ray.utils import own_interface

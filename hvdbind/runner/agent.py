@@ -26,8 +26,7 @@ import time
 from collections.abc import Collection
 from typing import Any
 
-from hvdbind.bootstrap.cores import is_under_quota, usable_cores
-from hvdbind.bootstrap.descriptors import fill_standard_descriptors
+from hvdbind.bootstrap.host import fill_standard_descriptors, is_under_quota, usable_cores
 from hvdbind.bootstrap.launch import AGENT
 from hvdbind.runner.agent_server import AgentServer
 from hvdbind.runner.outbox import Outbox

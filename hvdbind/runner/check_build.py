@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.machinery import PathFinder
 
 import hvdbind
-from hvdbind.bootstrap import libraries, settings
-from hvdbind.bootstrap.cores import usable_cores
+from hvdbind.bootstrap import settings
+from hvdbind.bootstrap.host import LIBRARY_REMEDY, usable_cores
 from hvdbind.runner import handover
 
 FRAMEWORKS = ("torch", "tensorflow", "mxnet", "jax", "numpy")
@@ -52,7 +52,7 @@ def _across_hosts(has_gloo: bool) -> list[str]:
     found = {"gloo": has_gloo, "mpi": handover.has_mpi(settings.environment())}
     serving = " or ".join(name for name, is_there in found.items() if is_there)
     line = f"Several hosts on the native engine: {f'yes, with {serving}' if serving else 'no'}."
-    return [line] if has_gloo else [line, libraries.REMEDY]
+    return [line] if has_gloo else [line, LIBRARY_REMEDY]
 
 
 def _gap(cell: tuple[str, str]) -> str | None:

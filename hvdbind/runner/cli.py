@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from hvdbind.bootstrap.descriptors import fill_standard_descriptors
+from hvdbind.bootstrap.host import fill_standard_descriptors
 from hvdbind.bootstrap.settings import HOROVOD_VERSION
 from hvdbind.runner import flags, foreign_launcher, handover, signals
 from hvdbind.runner.check_build import check_build

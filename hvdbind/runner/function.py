@@ -13,7 +13,7 @@ from typing import Any, Callable, NoReturn, TypeVar
 
 import cloudpickle
 
-from hvdbind.bootstrap.descriptors import fill_standard_descriptors
+from hvdbind.bootstrap.host import fill_standard_descriptors
 from hvdbind.runner import foreign_launcher, handover
 from hvdbind.runner.agent_server import AgentServer
 from hvdbind.runner.backend import Backend

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hvdbind.bootstrap import settings
-from hvdbind.bootstrap.cores import is_under_quota, usable_cores
-from hvdbind.bootstrap.libraries import mpi_vendor
+from hvdbind.bootstrap.host import is_under_quota, usable_cores
+from hvdbind.bootstrap.mpi import mpi_vendor
 from hvdbind.runner import environment, padding
 from hvdbind.runner.hosts import HERE, Host, assign
 from hvdbind.runner.plan import Plan

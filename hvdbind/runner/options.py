@@ -11,7 +11,8 @@ from argparse import ArgumentTypeError, Namespace
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 
-from hvdbind.bootstrap import libraries, settings
+from hvdbind.bootstrap import settings
+from hvdbind.bootstrap.host import LIBRARY_REMEDY, has_gloo
 from hvdbind.runner import flags, handover, lsf
 from hvdbind.runner.flags import UsageError
 from hvdbind.runner.hosts import Host, assign, only_here, parse_hosts, read_hosts
@@ -158,18 +159,18 @@ def _engine(options: Namespace, spread: bool, elastic: bool) -> str:
     if options.library and options.engine not in (None, "auto", options.library):
         raise UsageError(f"--{options.library} contradicts --engine {options.engine}")
     engine = options.library or engine
-    has_gloo = libraries.has_gloo()
-    if engine == "auto" and spread and not (elastic or has_gloo) and find_spec("mpi4py"):
+    finds_gloo = has_gloo()
+    if engine == "auto" and spread and not (elastic or finds_gloo) and find_spec("mpi4py"):
         return "mpi"
     if engine == "mpi" and elastic:
         raise UsageError("MPI cannot survive a lost rank, so an elastic job needs another engine")
     if engine == "shm" and spread and not options.host_discovery_script:
         raise UsageError("the shm engine spans one host. Leave the engine at auto")
     needs_gloo = engine == "gloo" or (engine == "auto" and spread)
-    if needs_gloo and not has_gloo and not options.host_discovery_script:
+    if needs_gloo and not finds_gloo and not options.host_discovery_script:
         raise UsageError(
             "this job needs Gloo, which comes with torch, or else MPI. One host needs neither, "
-            f"without --gloo. {libraries.REMEDY}"
+            f"without --gloo. {LIBRARY_REMEDY}"
         )
     return engine
 

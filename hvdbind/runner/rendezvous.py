@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hvdbind.bootstrap import launch, settings
-from hvdbind.bootstrap.interfaces import addresses
-from hvdbind.control.coordinator.process import CoordinatorProcess
+from hvdbind.bootstrap.host import addresses
+from hvdbind.control.daemon import CoordinatorProcess
 
 
 class Landing(NamedTuple):

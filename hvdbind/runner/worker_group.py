@@ -14,7 +14,7 @@ from typing import Any
 
 from hvdbind.bootstrap.placement import rank_variables
 from hvdbind.bootstrap.worker_events import JOINED, LEFT, MEMBERSHIP, Membership
-from hvdbind.control.coordinator.process import CoordinatorProcess
+from hvdbind.control.daemon import CoordinatorProcess
 from hvdbind.runner import rendezvous
 from hvdbind.runner.backend import Agent, Backend
 from hvdbind.runner.environment import thread_limits

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import pyspark
 
 from hvdbind.bootstrap import settings
-from hvdbind.bootstrap.interfaces import this_host
+from hvdbind.bootstrap.host import this_host
 from hvdbind.control import links
 from hvdbind.runner.agent_client import agent_command
 from hvdbind.runner.rendezvous import Landing

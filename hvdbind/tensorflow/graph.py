@@ -8,10 +8,17 @@ from typing import Any
 import tensorflow as tf
 
 from hvdbind.bootstrap import settings
-from hvdbind.common import collectives, stored_sets
+from hvdbind.common import collectives
 from hvdbind.common.basics import engine_name
 from hvdbind.common.collectives import Call
-from hvdbind.common.process_sets import ProcessSet, global_process_set, members_of, own_members
+from hvdbind.common.process_sets import (
+    ProcessSet,
+    global_process_set,
+    members_of,
+    own_members,
+    restore_set,
+    store_set,
+)
 from hvdbind.contract.engine import Submission
 from hvdbind.contract.framework import Spec, Tensor
 from hvdbind.contract.ops import ALLREDUCE, ALLTOALL, BARRIER, BROADCAST
@@ -74,7 +81,7 @@ def node(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     instruction = Instruction(
         submission.kind, members.id, submission.name, submission.op,
         submission.prescale, submission.postscale, submission.root,
-        not naming.has_program_order(), stored_sets.store(call.process_set),
+        not naming.has_program_order(), store_set(call.process_set),
     )  # fmt: skip
     *results, counts = _create(instruction, tensors, splits, instruction[:3])
     for result, tensor in zip(results, tensors):
@@ -120,7 +127,7 @@ def _join(inputs: Any) -> list[int]:
 
 @python_op.register("barrier", may_block=lambda *_: True)
 def _barrier(inputs: Any, ranks: list[int] | None) -> list[int]:
-    collectives.run(TENSORFLOW, Call(BARRIER, None, stored_sets.restore(ranks)), ())
+    collectives.run(TENSORFLOW, Call(BARRIER, None, restore_set(ranks)), ())
     return []
 
 
@@ -137,7 +144,7 @@ def join() -> Tensor:
 @as_written
 def barrier(process_set: ProcessSet) -> Tensor:
     compiled.check(Call(BARRIER), ())
-    members, ranks = own_members(process_set), stored_sets.store(process_set)
+    members, ranks = own_members(process_set), store_set(process_set)
     if engine_name() == "horovod" or compiled.is_on():
         return python_op.call(_barrier, ranks).op
     instruction = Instruction(BARRIER, members.id, ranks=ranks)

@@ -15,9 +15,9 @@ from typing import Any, Callable, NamedTuple, cast
 
 import tensorflow as tf
 
-from hvdbind.common import collectives, stored_sets
+from hvdbind.common import collectives
 from hvdbind.common.collectives import Call
-from hvdbind.common.process_sets import ProcessSet
+from hvdbind.common.process_sets import ProcessSet, restore_set
 from hvdbind.contract.engine import NotifyingHandle
 from hvdbind.contract.framework import Shape, Spec
 from hvdbind.contract.ops import ALLTOALL, BARRIER
@@ -82,7 +82,7 @@ class _Buffers:
 def _decode(text: bytes) -> tuple[Call, bool]:
     node = Instruction(*json.loads(text))
     if node.ranks:
-        process_set = stored_sets.restore(node.ranks)
+        process_set = restore_set(node.ranks)
     else:
         process_set = ProcessSet([])
         process_set.process_set_id = node.process_set_id

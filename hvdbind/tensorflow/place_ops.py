@@ -7,8 +7,8 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from hvdbind.bootstrap import settings
-from hvdbind.common import basics, job, stored_sets
-from hvdbind.common.process_sets import ProcessSet, members_of
+from hvdbind.common import basics, job
+from hvdbind.common.process_sets import ProcessSet, members_of, restore_set, store_set
 from hvdbind.contract.framework import Tensor
 from hvdbind.tensorflow import python_op
 from hvdbind.tensorflow.tracing import as_written
@@ -44,7 +44,7 @@ def _check_place(rank: int, size: int) -> int:
 _QUERIES: dict[str, Callable[..., int]] = {
     "size": _size,
     "included": _included,
-    "member": lambda ranks: basics.rank() in members_of(stored_sets.restore(ranks)).ranks,
+    "member": lambda ranks: basics.rank() in members_of(restore_set(ranks)).ranks,
     "local_size": basics.local_size,
     "rank": basics.rank,
     "local_rank": basics.local_rank,
@@ -73,7 +73,7 @@ def current_size(process_set: ProcessSet) -> Any:
 
 
 def is_member(process_set: ProcessSet) -> Tensor:
-    return _lookup("member", stored_sets.store(process_set)) > 0
+    return _lookup("member", store_set(process_set)) > 0
 
 
 def size_op(process_set_id: int = 0, name: str | None = None) -> Tensor:

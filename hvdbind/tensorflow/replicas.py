@@ -17,11 +17,10 @@ from typing import Any, Callable, NamedTuple
 import tensorflow as tf
 
 from hvdbind.bootstrap import settings
-from hvdbind.common import stored_sets
 from hvdbind.common.basics import engine_name
 from hvdbind.common.collectives import Call
 from hvdbind.common.compression import NoneCompressor
-from hvdbind.common.process_sets import ProcessSet
+from hvdbind.common.process_sets import ProcessSet, restore_set, store_set
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import ALLREDUCE
 from hvdbind.tensorflow import compiled, naming, python_op
@@ -134,7 +133,7 @@ class GraphCheck:
         if self._is_off:
             return
         name = naming.graph_name(Call(ALLREDUCE, "replicas", rule.process_set), None)
-        key, ranks = _find(subject, rule.process_set).key, stored_sets.store(rule.process_set)
+        key, ranks = _find(subject, rule.process_set).key, store_set(rule.process_set)
         if naming.has_program_order():
             self._tokens, grads = [naming.token("replicas", name, repr(ranks))], ()
         else:  # one run may hold several checks of the same variables, such as one for each tower
@@ -186,7 +185,7 @@ class _Running:
     """The state behind a graph's ops. It is made when one first runs."""
 
     def __init__(self, node: _Node) -> None:
-        self.rule = GradientRule(node.op, 1, stored_sets.restore(node.ranks), NoneCompressor, False)
+        self.rule = GradientRule(node.op, 1, restore_set(node.ranks), NoneCompressor, False)
         self.check = StepCheck(self.rule.process_set, node.delay)
         self.measured = False  # in this step, which may then have a difference to explain
         self.expected_totals: list[int] = []  # of a step that has not been concluded

@@ -11,8 +11,9 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import Tensor
 
-from hvdbind.common import collectives, stored_sets
+from hvdbind.common import collectives
 from hvdbind.common.collectives import Call
+from hvdbind.common.process_sets import restore_set, store_set
 from hvdbind.contract.ops import ALLGATHER, ALLTOALL, BARRIER, REDUCESCATTER, scattered_rows
 from hvdbind.torch import autograd, dynamo
 from hvdbind.torch.adapter import TORCH
@@ -35,7 +36,7 @@ class _Arguments(NamedTuple):
 
     def call(self, splits: Tensor | None = None) -> Call:
         return Call(
-            self.kind, self.name, stored_sets.restore(self.ranks), self.op, self.average,
+            self.kind, self.name, restore_set(self.ranks), self.op, self.average,
             self.prescale, self.postscale, self.root_rank, splits, self.exact_gradient,
         )  # fmt: skip
 
@@ -76,7 +77,7 @@ def apply(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
         tensors = [torch.empty(0)]  # Inductor takes no op without one
     return _collective(  # type: ignore[no-any-return]
         list(tensors), None if splits is None else torch.as_tensor(splits),
-        call.kind, call.name, stored_sets.store(process_set), call.op, call.average,
+        call.kind, call.name, store_set(process_set), call.op, call.average,
         call.prescale, call.postscale, call.root_rank, call.exact_gradient,
         process_set.rank(), process_set.size(),
     )  # fmt: skip

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from hvdbind.bootstrap import settings
-from hvdbind.bootstrap.topology import topology
+from hvdbind.bootstrap.placement import topology
 from hvdbind.common import job
 from hvdbind.torch.orders import Pass, Reader
 

@@ -9,11 +9,11 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import Tensor
 
-from hvdbind.common import job, stored_sets
-from hvdbind.common.caller import warn_caller
+from hvdbind.common import job
 from hvdbind.common.collectives import run
 from hvdbind.common.compression import compressed
-from hvdbind.common.process_sets import ProcessSet
+from hvdbind.common.process_sets import ProcessSet, restore_set, store_set
+from hvdbind.common.validation import warn_caller
 from hvdbind.contract.ops import Adasum, Average
 from hvdbind.torch import replica
 from hvdbind.torch.adapter import TORCH
@@ -73,7 +73,7 @@ class LocalSteps:
     def __reduce__(self) -> tuple[Any, ...]:
         if self.arguments is None:
             return CopiedSteps, ()
-        ranks = stored_sets.store(self.arguments.process_set)
+        ranks = store_set(self.arguments.process_set)
         return CopiedSteps, ({**self.arguments._asdict(), "process_set": ranks},)
 
     @property
@@ -139,7 +139,7 @@ class CopiedSteps(LocalSteps):
         """A pickle of version 0.1 has not `stored` the arguments."""
         arguments = None
         if stored:
-            process_set = stored_sets.restore(stored["process_set"])
+            process_set = restore_set(stored["process_set"])
             arguments = Arguments(**{**stored, "process_set": process_set})
             adopt_torch_layers(arguments.names, process_set)
         super().__init__(arguments)

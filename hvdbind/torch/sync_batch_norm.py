@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from hvdbind.common import job, stored_sets
+from hvdbind.common import job
 from hvdbind.common.basics import size
-from hvdbind.common.process_sets import ProcessSet, global_process_set
+from hvdbind.common.process_sets import ProcessSet, global_process_set, restore_set, store_set
 from hvdbind.contract.ops import Sum
 from hvdbind.torch.mpi_ops import allreduce
 
@@ -42,7 +42,7 @@ class SyncBatchNorm(_BatchNorm):
         process_set: ProcessSet = global_process_set,
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
-        self._ranks = stored_sets.store(process_set)
+        self._ranks = store_set(process_set)
 
     @classmethod
     def convert_sync_batchnorm(
@@ -75,9 +75,7 @@ class SyncBatchNorm(_BatchNorm):
             )
 
     def forward(self, input: Tensor) -> Tensor:
-        process_set = (
-            global_process_set if self._ranks is None else stored_sets.restore(self._ranks)
-        )
+        process_set = global_process_set if self._ranks is None else restore_set(self._ranks)
         if _is_alone(process_set) or (not self.training and self.track_running_stats):
             return super().forward(input)
         return _normalise(self, input, process_set)

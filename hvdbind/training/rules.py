@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hvdbind.bootstrap import settings
-from hvdbind.bootstrap.cores import usable_cores
+from hvdbind.bootstrap.host import usable_cores
 from hvdbind.common import job
-from hvdbind.common.caller import warn_caller
 from hvdbind.common.collectives import Call, run
 from hvdbind.common.process_sets import ProcessSet, global_process_set, members_of
+from hvdbind.common.validation import warn_caller
 from hvdbind.contract.framework import Framework
 from hvdbind.contract.ops import ALLREDUCE, OP_NAMES, Average, Sum
 

@@ -13,7 +13,7 @@ from typing import Any, Callable
 
 from hvdbind import _native
 from hvdbind.bootstrap import settings
-from hvdbind.bootstrap.torch_distributed import dist, torch
+from hvdbind.bootstrap.torch_store import dist, torch
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.transports.point_to_point import LibraryError, Part
 

@@ -8,8 +8,8 @@ from typing import Any, Callable
 
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.transport import Context, RankLost, Reduction, Span, Transport
-from hvdbind.control.coordinator.store import Store
 from hvdbind.control.failure_detector import FailureDetector
+from hvdbind.control.store import Store
 from hvdbind.transports.point_to_point import LibraryError
 
 EXPLAIN_SECONDS = 1.0  # for the coordinator to say who has gone, once a connection has broken

@@ -9,8 +9,7 @@ from itertools import repeat
 from typing import Any
 
 from hvdbind import _native
-from hvdbind.bootstrap.mpi.ending import abort_at_exit
-from hvdbind.bootstrap.mpi.world import World
+from hvdbind.bootstrap.mpi import World, abort_at_exit
 from hvdbind.transports.point_to_point import LibraryError, Part
 
 SPIN_SECONDS = 0.02  # MPI moves data only while it is being called

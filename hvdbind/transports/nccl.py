@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hvdbind.bootstrap import settings
-from hvdbind.bootstrap.interfaces import interfaces, is_loopback
+from hvdbind.bootstrap.host import interfaces, is_loopback
 from hvdbind.contract.device import Card, StreamOrder
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Framework

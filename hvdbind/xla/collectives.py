@@ -6,9 +6,9 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-from hvdbind.common import collectives, job, stored_sets
+from hvdbind.common import collectives, job
 from hvdbind.common.collectives import Call
-from hvdbind.common.process_sets import ProcessSet
+from hvdbind.common.process_sets import ProcessSet, restore_set, store_set
 from hvdbind.contract.engine import Submission
 from hvdbind.contract.ops import ALLGATHER, ALLREDUCE, BROADCAST, REDUCESCATTER, scattered_rows
 from hvdbind.xla import ffi
@@ -38,7 +38,7 @@ def instruction(
 ) -> str:
     """An op without a `name` takes its number when it runs, like an eager one."""
     return _collective(
-        checked.kind, name, stored_sets.store(process_set),
+        checked.kind, name, store_set(process_set),
         checked.op, checked.prescale, checked.postscale, checked.root, structure,
     )  # fmt: skip
 
@@ -48,7 +48,7 @@ def _collective(
     kind: str, name: str | None, ranks: list[int] | None,
     op: int, prescale: float, postscale: float, root: int, structure: str = "",
 ) -> ffi.Handler:  # fmt: skip
-    process_set = stored_sets.restore(ranks)
+    process_set = restore_set(ranks)
     call = Call(kind, name, process_set, op, None, prescale, postscale, root, structure=structure)
 
     def run(operands: list[Buffer], results: list[Buffer]) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 from harness.elastic import COUNTER, steps_logged
 from harness.programs import eventually, launcher
-from hvdbind.control.coordinator.process import MODULE as COORDINATOR
+from hvdbind.control.daemon import COORDINATOR_MODULE as COORDINATOR
 
 
 def test_losing_rank_0_the_coordinator_and_then_a_whole_host(programs, network):

@@ -10,8 +10,8 @@ import pytest
 
 from harness.programs import eventually
 from hvdbind.common import HorovodInternalError
-from hvdbind.control.coordinator.client import Connection
-from hvdbind.control.coordinator.process import CoordinatorProcess
+from hvdbind.control.daemon import CoordinatorProcess
+from hvdbind.control.store import Connection
 
 
 def test_a_wrong_secret_is_turned_away_and_takes_no_seat():

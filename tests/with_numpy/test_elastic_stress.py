@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from harness.programs import HVDRUN, eventually
-from hvdbind.control.coordinator.process import MODULE as COORDINATOR
+from hvdbind.control.daemon import COORDINATOR_MODULE as COORDINATOR
 from hvdbind.control.tree.rendezvous import MODULE as RELAY
 
 EVENTS = int(os.environ.get("STRESS_RESETS", 8))

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from harness.programs import HVDRUN, eventually, is_alive, launcher
-from hvdbind.bootstrap.cores import usable_cores
+from hvdbind.bootstrap.host import usable_cores
 
 ECHO = "import os, sys; print(os.environ['HOROVOD_RANK'], os.environ['HOROVOD_SIZE'], sys.argv[1:])"
 # Notes its own id and its children's, then outstays the test.

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from harness.programs import START, launcher, require
-from hvdbind.bootstrap import exiting
+from hvdbind.bootstrap import host
 
 
 def test_plain_python_is_a_quiet_job_of_one_rank(programs):
@@ -179,7 +179,7 @@ def test_only_an_exception_that_ends_the_program_is_a_failure(
     """Without the package, whose import would take most of the time."""
     start = (
         "import atexit, code, runpy, sys;"
-        f"ask = runpy.run_path({exiting.__file__!r})['is_failing'];"
+        f"ask = runpy.run_path({host.__file__!r})['is_failing'];"
         "atexit.register(lambda: print('failing:', ask()))"
     )
     process = programs.start([sys.executable, "-S", *flags, "-c", f"{start}\n{source}"])

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from hvdbind import _native
-from hvdbind.bootstrap.shm import memory
+from hvdbind.bootstrap import shm
 
 pytestmark = pytest.mark.engines("shm")
 
@@ -52,10 +52,10 @@ def test_memory_is_flat_over_many_ops(hvd):
 def test_spinning_follows_a_cpu_quota(monkeypatch, quota, size, expected):
     """On 8 cores. The result is whether a wait yields, and for how long it spins."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8))
-    monkeypatch.setattr(memory, "usable_cores", lambda: quota)
+    monkeypatch.setattr(shm, "usable_cores", lambda: quota)
     monkeypatch.setattr(_native, "Arena", lambda *arguments: arguments[3:])
     with open(os.devnull) as file:
-        assert memory.open_arena(file.fileno(), 0, size) == expected
+        assert shm.open_arena(file.fileno(), 0, size) == expected
 
 
 def test_memory_is_bounded_when_every_op_has_a_new_shape(hvd):

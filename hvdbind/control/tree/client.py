@@ -11,8 +11,8 @@ from contextlib import suppress
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.messages import EVERYONE, Batch, Event, Outcome, Request, Status
 from hvdbind.control import links
-from hvdbind.control.coordinator.store import Store
 from hvdbind.control.naming import mask_of, name_silent_relay
+from hvdbind.control.store import Store
 from hvdbind.control.tree import uplink
 from hvdbind.control.tree.relay import SILENT_TICKS, forget_answered
 from hvdbind.control.tree.uplink import RelayAddress, Tree

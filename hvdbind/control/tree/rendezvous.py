@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from typing import Any, Callable
 
 from hvdbind.bootstrap.settings import StallLimits
-from hvdbind.control.coordinator.store import Store
 from hvdbind.control.daemon import Daemon, endpoint_of, listen
+from hvdbind.control.store import Store
 from hvdbind.control.tree.client import TreeControl
 from hvdbind.control.tree.layout import lay_out
 from hvdbind.control.tree.uplink import RelayAddress, Tree

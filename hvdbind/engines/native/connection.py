@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from hvdbind.bootstrap import seats, settings
-from hvdbind.bootstrap.group import Group, launched_group
-from hvdbind.bootstrap.interfaces import LOOPBACK
+from hvdbind.bootstrap import settings
+from hvdbind.bootstrap.group import Group, Terms, launched_group, own_terms, take_seat
+from hvdbind.bootstrap.host import LOOPBACK
 from hvdbind.bootstrap.launch import Launch
-from hvdbind.bootstrap.terms import Terms, own_terms
 from hvdbind.contract.control import Endpoint
 from hvdbind.contract.engine import Place
 
@@ -63,12 +62,12 @@ def connect(asked: str, launch: Launch, comm: Any, sets: Sequence[Any]) -> Conne
         return "shm" if one_host and is_hierarchical(one_host) and asked == "auto" else name
 
     if name == "mpi" or has_communicator or _meets_through_mpi(launch):
-        from hvdbind.bootstrap.mpi.world import World
+        from hvdbind.bootstrap.mpi import World
 
         world = World(launch, comm, lambda one_host: own_terms(carrier(one_host)))
     group = world.group if world else launched_group(launch, comm)
     if not world and group.size > 1:
-        seats.take(group.token, group.launched[group.rank])
+        take_seat(group.token, group.launched[group.rank])
     own_sets, all_sets = world.translate(sets) if world else (list(sets), list(sets))
     terms = own_terms(carrier(group.one_host))
     if carrier(group.one_host) == "shm":
@@ -84,11 +83,11 @@ def connect(asked: str, launch: Launch, comm: Any, sets: Sequence[Any]) -> Conne
 
 
 def _connect_one_host(group: Group, terms: Terms) -> Endpoint:
-    from hvdbind.bootstrap.shm import rendezvous
+    from hvdbind.bootstrap import shm
     from hvdbind.control.shm_log import SharedMemoryLog
     from hvdbind.transports.shm import SharedMemory
 
-    arena = rendezvous.connect(group, terms)
+    arena = shm.connect(group, terms)
     place = Place(group.rank, group.size, group.rank, group.size)
     log = SharedMemoryLog(arena, group.rank, group.size)
     return Endpoint(log, SharedMemory(arena), LOOPBACK, place, log.close)

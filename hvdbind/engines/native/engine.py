@@ -8,8 +8,10 @@ import threading
 from collections.abc import Collection, Sequence
 from typing import Any, Callable
 
-from hvdbind.bootstrap import libraries, settings
+from hvdbind.bootstrap import settings
+from hvdbind.bootstrap.host import has_gloo
 from hvdbind.bootstrap.launch import Launch
+from hvdbind.bootstrap.mpi import has_mpi
 from hvdbind.contract.engine import Members, Submission
 from hvdbind.contract.messages import CHANGE_SETS, EVERYONE, JOIN, UNNAMED, Key
 from hvdbind.engines.native.aliasing import MemoryInUse
@@ -27,8 +29,8 @@ def feature(transport: str, query: str) -> Any:
     """A library is enabled where the job uses it, and built wherever it could serve one."""
     return (
         query.startswith(f"{transport}_")
-        or (query == "gloo_built" and libraries.has_gloo())
-        or (query == "mpi_built" and libraries.has_mpi())
+        or (query == "gloo_built" and has_gloo())
+        or (query == "mpi_built" and has_mpi())
     )
 
 

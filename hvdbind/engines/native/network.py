@@ -9,20 +9,24 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
-from hvdbind.bootstrap import settings
-from hvdbind.bootstrap.group import Group, InitStallCheck, failed_on, in_thread
-from hvdbind.bootstrap.interfaces import addresses, this_host
+from hvdbind.bootstrap import settings, shm
+from hvdbind.bootstrap.group import (
+    UNSTATED,
+    Group,
+    InitStallCheck,
+    Terms,
+    check_terms,
+    failed_on,
+    in_thread,
+)
+from hvdbind.bootstrap.host import addresses, this_host
 from hvdbind.bootstrap.launch import CoordinatorAddress, Launch
 from hvdbind.bootstrap.placement import places
-from hvdbind.bootstrap.shm import rendezvous as shm_rendezvous
-from hvdbind.bootstrap.shm.memory import check_room
-from hvdbind.bootstrap.terms import UNSTATED, Terms, check_terms
 from hvdbind.contract.control import Endpoint
 from hvdbind.contract.transport import Transport
-from hvdbind.control.coordinator.client import Connection
-from hvdbind.control.coordinator.process import CoordinatorProcess
-from hvdbind.control.coordinator.store import Store
+from hvdbind.control.daemon import CoordinatorProcess
 from hvdbind.control.failure_detector import FailureDetector
+from hvdbind.control.store import Connection, Store
 from hvdbind.control.tree.rendezvous import join_tree, tick_for
 from hvdbind.control.tree.uplink import Tree
 from hvdbind.transports.direct import Direct
@@ -33,7 +37,7 @@ from hvdbind.transports.point_to_point import PointToPoint
 from hvdbind.transports.shm import SharedMemory
 
 if TYPE_CHECKING:
-    from hvdbind.bootstrap.mpi.world import World
+    from hvdbind.bootstrap.mpi import World
 
 POLL_SECONDS = 0.05
 ECHO_SECONDS = 2.0
@@ -59,7 +63,7 @@ def connect(
 ) -> tuple[Endpoint, str]:
     """Returns the job's secret too."""
     if group.one_host and not world:
-        shm_rendezvous.compare_terms(group, terms)
+        shm.compare_terms(group, terms)
     if name == "gloo":
         from hvdbind.bootstrap import torch_store
         from hvdbind.transports import gloo
@@ -81,7 +85,7 @@ def connect(
         peers = _meet(store, fetch, group, terms, _PeerInfo(*peer, *choices))
         address, hosts = _own_address(peers, group.rank), [peer.host for peer in peers]
         if peers[0].hierarchical:
-            check_room(max(Counter(hosts).values()))
+            shm.check_room(max(Counter(hosts).values()))
         tick, link_seconds = peers[0].tick_seconds, settings.link_seconds()
         tree = Tree(group.token, coordinator.secret, group.size, tick, link_seconds)
         control = join_tree(tree, hosts, group.rank, address, store, fetch, resources)
@@ -199,6 +203,6 @@ def _add_shared_memory(
     home = [rank for rank, host in enumerate(hosts) if host == hosts[group.rank]]
     launched, token = tuple(group.launched[rank] for rank in home), f"{group.token} {home}"
     local = Group(home.index(group.rank), launched, token, True, group.agent)
-    arena = shm_rendezvous.connect(local, terms={})  # the whole job has compared them
+    arena = shm.connect(local, terms={})  # the whole job has compared them
     resources.callback(arena.leave)
     return Hierarchical(SharedMemory(arena), direct, hosts, group.rank, peers[0].fusion_bytes)

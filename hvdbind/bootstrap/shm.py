@@ -1,7 +1,8 @@
 """How the ranks of one host compare their terms, and come to share a file that has no name.
 
 The first rank makes it and hands its descriptor to the others over an abstract Unix socket. Both
-ends check that the other is the same user. Neither file nor socket can outlive the job.
+ends check that the other is the same user. Neither file nor socket can outlive the job, and no
+MPI, server or network port is needed.
 """
 
 from __future__ import annotations
@@ -10,20 +11,34 @@ import json
 import os
 import selectors
 import socket
+import tempfile
 import time
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import IO, Any
 
 from hvdbind import _native
-from hvdbind.bootstrap.group import Group, InitStallCheck, failed_on, socket_name
-from hvdbind.bootstrap.shm.memory import check_room, create_file, open_arena
-from hvdbind.bootstrap.terms import UNSTATED, Terms, check_terms
+from hvdbind.bootstrap import settings
+from hvdbind.bootstrap.group import (
+    UNSTATED,
+    Group,
+    InitStallCheck,
+    Terms,
+    check_terms,
+    failed_on,
+    socket_name,
+)
+from hvdbind.bootstrap.host import usable_cores
 from hvdbind.bootstrap.worker_events import Peer
 from hvdbind.contract.errors import HorovodInternalError
 
 POLL_SECONDS = 0.05
 MESSAGE_BYTES = 64 << 10
 _REPORTED, _GO = b"reported", b"go"  # any other word from the first rank is its error
+
+FOLDER = "/dev/shm"
+MOST_RANKS = 512  # MAX_RANKS in csrc/arena.h
+SPIN_SECONDS = 200e-6  # a few times the cost of sleeping and being woken
+THROTTLED_SPIN_SECONDS = 20e-6
 
 
 def connect(group: Group, terms: Terms) -> _native.Arena:
@@ -182,3 +197,43 @@ def _receive(peer: socket.socket) -> tuple[bytes, list[int]]:
     with suppress(ConnectionError):
         return socket.recv_fds(peer, MESSAGE_BYTES, 1)[:2]
     return b"", []
+
+
+def check_room(size: int) -> None:
+    if size > MOST_RANKS:
+        raise HorovodInternalError(
+            f"One host has {size} ranks, and its shared memory takes at most {MOST_RANKS}. Spread "
+            f"them over more hosts, or set {settings.ENGINE} to gloo or mpi and "
+            f"{settings.HIERARCHICAL} to 0."
+        )
+
+
+def create_file(size: int) -> int:
+    """Where FOLDER is full, read-only or missing, the file belongs to no file system."""
+    nbytes = _native.arena_bytes(size)
+    try:
+        return _reserve(tempfile.TemporaryFile(dir=FOLDER), nbytes)
+    except OSError as error:
+        with suppress(OSError):
+            return _reserve(open(_native.memory_file(), "r+b"), nbytes)
+        raise HorovodInternalError(
+            f"Cannot reserve {nbytes / 2**20:.1f} MiB in {FOLDER} for {size} ranks: "
+            f"{error.strerror}. Free some space there or enlarge it (Docker: --shm-size)."
+        ) from error
+
+
+def _reserve(file: IO[bytes], nbytes: int) -> int:
+    with file:
+        os.fchmod(file.fileno(), 0o600)
+        os.posix_fallocate(file.fileno(), 0, nbytes)  # running out later would be a SIGBUS
+        return os.dup(file.fileno())
+
+
+def open_arena(fd: int, rank: int, size: int) -> _native.Arena:
+    os.set_inheritable(fd, False)
+    cores = usable_cores()
+    crowded = size > cores
+    # Under a CPU quota a rank that yields keeps its core, and uses up its peers' time.
+    throttled = crowded and cores < len(os.sched_getaffinity(0))
+    spin_seconds = THROTTLED_SPIN_SECONDS if throttled else SPIN_SECONDS
+    return _native.Arena(fd, rank, size, crowded, spin_seconds)

@@ -1,22 +1,26 @@
-"""A rank's connection to the coordinator."""
+"""A rank's connection to the coordinator, and the values that ranks publish and read through it."""
 
 from __future__ import annotations
 
 import json
+import marshal
 import socket
 import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any, Callable
 
-from hvdbind.bootstrap.interfaces import interfaces, is_loopback
+from hvdbind.bootstrap.host import interfaces, is_loopback
 from hvdbind.bootstrap.launch import CoordinatorAddress
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.control import links
-from hvdbind.control.coordinator.server import CREDIT_BYTES, NOBODY, RECORD, WINDOW_BYTES
+from hvdbind.control.coordinator import CREDIT_BYTES, NOBODY, RECORD, WINDOW_BYTES
 
 ENDED = "The coordinator has ended: it was killed, or it crashed and its error is above."
 QUICK_SECONDS = 2.0  # for a first try of each address, as some may lead nowhere from this host
+
+CLOSING_SECONDS = 1.0
 
 
 class Connection:
@@ -87,11 +91,11 @@ def _reach(coordinator: CoordinatorAddress, link_seconds: float) -> socket.socke
     tried = " or ".join(f"{at} ({error.strerror or error})" for at, error in problems.items())
     raise HorovodInternalError(
         f"{socket.gethostname()} cannot reach the job's coordinator at {tried}. "
-        f"{_explain(problems)}"
+        f"{_explain_unreached(problems)}"
     )
 
 
-def _explain(problems: dict[str, OSError]) -> str:
+def _explain_unreached(problems: dict[str, OSError]) -> str:
     if any(isinstance(error, links.NoAnswer) for error in problems.values()):
         return "The coordinator is stopped or overloaded. Let it continue, or start the job again."
     failed = {links.split_endpoint(at)[0]: error for at, error in problems.items()}
@@ -111,3 +115,58 @@ def _explain(problems: dict[str, OSError]) -> str:
         )
     advice = "the firewall, or name an interface with --network-interface or HOROVOD_GLOO_IFACE."
     return f"{ENDED} If it still runs, check {advice}" if refused else f"Check {advice}"
+
+
+class Store:
+    """Values that any rank may publish and every rank reads."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.entries: dict[str, Any] = {}
+        self.gone: list[int] = []  # in order of going
+        self.on_entry: Callable[[int, str], None] = lambda sender, key: None
+        self.failure: str | None = None
+        self._connection = connection
+        self._news = threading.Condition()
+        self._thread = threading.Thread(
+            target=self._listen, name="hvdbind coordinator", daemon=True
+        )
+        self._thread.start()
+
+    def _listen(self) -> None:
+        for sender, body in self._connection.records():
+            if body:
+                key, value = marshal.loads(body)
+                self.entries[key] = value
+                self.on_entry(sender, key)
+            else:
+                self.gone.append(sender)
+            self._wake()
+        self.failure = self.failure or self._explain_loss()
+        self._wake()
+
+    def _explain_loss(self) -> str:
+        address = self._connection.coordinator_address
+        cause = links.DEAD_LINK if self._connection.link_failed else ENDED
+        return f"the connection to the job's coordinator at {address} is lost. {cause}"
+
+    def _wake(self) -> None:
+        with self._news:
+            self._news.notify_all()
+
+    def check(self) -> None:
+        if self.failure:
+            raise HorovodInternalError(self.failure)
+
+    def publish(self, key: str, value: Any) -> None:
+        self._connection.send(marshal.dumps((key, value), 2))
+
+    def wait_for(self, condition: Callable[[], object], timeout: float) -> bool:
+        with self._news:
+            return bool(self._news.wait_for(lambda: self.failure or condition(), timeout))
+
+    def close(self, reason: str = "Horovod has been shut down.") -> None:
+        self.failure = self.failure or reason
+        self._connection.hang_up()
+        self._thread.join(CLOSING_SECONDS)
+        self._connection.close()
+        self._thread.join()

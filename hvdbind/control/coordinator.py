@@ -1,4 +1,7 @@
-"""The coordinator's process.
+"""The coordinator: a small process through which the ranks of several hosts find each other.
+
+It also tells them who has gone, and carries the failure detector's heartbeats. No op passes through
+it, so in a steady step it is idle.
 
 A client proves that it holds the secret, names its job and its rank, and then sends frames. Every
 rank of the job gets the same compressed stream of all frames, from the first one on. An empty frame
@@ -10,6 +13,8 @@ free for the next `init()`.
 A client sends an empty frame for each CREDIT_BYTES of the stream that it has read, and the stream
 runs at most WINDOW_BYTES ahead of that. TCP's own window then never fills, however long a rank is
 busy. That matters because TCP_USER_TIMEOUT takes a window that stays full for a dead link.
+
+It runs as a daemon, which sees no site packages. So it imports only the standard library and links.
 """
 
 from __future__ import annotations

@@ -1,1 +1,0 @@
-"""MPI through mpi4py, which is the rendezvous under mpirun and srun."""
