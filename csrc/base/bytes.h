@@ -27,7 +27,7 @@ class Bytes {
     Bytes() = default;
     Bytes(Bytes&& other) noexcept { swap(other); }
     Bytes& operator=(Bytes&& other) noexcept {
-        swap(other);
+        Bytes(std::move(other)).swap(*this);
         return *this;
     }
     ~Bytes() { std::free(data_); }

@@ -30,7 +30,7 @@ void Matcher::add(const Ranks& senders, const Request& request) {
     if (match.set->members.intersects(gone_)) {
         fail_for_departure(match);
     } else if (match.scope == Kind::join) {
-        join(match);
+        (request.flags & REFUSED) != 0 ? withdraw(match.last_rank, request.key) : join(match);
     } else if (is_ready(match)) {
         conclude(match);
     }

@@ -50,7 +50,7 @@ using PlanId = std::array<char, 16>;
 // An op has a flag if any member's request has it.
 enum Flag : uint8_t {
     MARKED = 1,         // for the framework, such as that an input wants a gradient
-    ON_DEVICE = 2,      // the tensors are not in host memory
+    ASSISTED = 2,       // only Python can reach the tensors, as on a GPU
     SHARES_MEMORY = 4,  // with an earlier op of the set that writes there too
     REFUSED = 8,        // the sender could not submit the op, for the reason in `text`
 };
@@ -123,6 +123,14 @@ enum class Cause : uint8_t {
     bad_record,        // `text` says what was wrong with it
     last = bad_record
 };
+
+// clang-format off
+inline constexpr std::array CAUSE_NAMES{
+    "refused", "interrupted", "joined", "deadlock", "mismatch", "unexplained",
+    "shut down", "died", "behind a lost relay",
+    "left", "error", "relay ended", "link dead", "lost in transfer", "closing", "resized",
+    "bad record"};
+// clang-format on
 
 // Why something has failed. Python puts it into words.
 struct Fault {
