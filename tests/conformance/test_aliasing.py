@@ -5,11 +5,13 @@ import time
 import numpy as np
 import pytest
 
-from harness.inputs import total
+from harness.inputs import process_sets, total
 
 pytestmark = pytest.mark.native
 # The others order such ops by themselves.
 with_views = pytest.mark.frameworks("numpy", "torch", "cuda")
+in_host_memory = pytest.mark.frameworks("numpy", "torch")
+small_and_large = pytest.mark.parametrize("length", [16, 100_000])
 # Sent with the request, reduced whole, reduced in lanes, and sent apart from its neighbours.
 each_length = pytest.mark.parametrize("length", [16, 2000, 20_000, 400_000])
 
@@ -85,3 +87,86 @@ def test_a_group_that_is_tied_on_one_rank_only(hvd, fw, length):
     hvd.grouped_allreduce_([first, second], op=hvd.Sum)
     for tensor in (first, second):
         fw.check(tensor, pattern(length, total(hvd)))
+
+
+@in_host_memory
+@small_and_large
+@pytest.mark.min_ranks(4)
+def test_a_sum_along_the_rows_of_a_grid_and_then_along_its_columns(hvd, fw, length):
+    with process_sets(hvd, [0, 1], [2, 3], [0, 2], [1, 3]) as lines:
+        for late in range(4):
+            tensor = fw.variable(pattern(length, 10 ** hvd.rank()))
+            be_late(hvd, late)
+            own = [line for line in lines if line.included()]
+            for handle in [hvd.allreduce_async_(tensor, op=hvd.Sum, process_set=s) for s in own]:
+                hvd.synchronize(handle)
+            fw.check(tensor, pattern(length, 1111 if own else 10 ** hvd.rank()))
+
+
+@in_host_memory
+@small_and_large
+@pytest.mark.min_ranks(3)
+@pytest.mark.parametrize("second", ["allreduce_async", "allreduce_async_"])
+def test_an_op_waits_for_a_write_in_another_set_and_join_waits_for_both(hvd, fw, length, second):
+    rank, handles = hvd.rank(), []
+    tensor = fw.variable(pattern(length, rank + 1))
+    with process_sets(hvd, [0, 1]) as (pair,):
+        be_late(hvd, 1)
+        if pair.included():
+            handles.append(hvd.allreduce_async_(tensor, op=hvd.Sum, process_set=pair))
+        handles.append(getattr(hvd, second)(tensor[1::2], op=hvd.Sum))
+        hvd.join()
+        *_, result = map(hvd.synchronize, handles)
+    fw.check(result, pattern(length, total(hvd) + 3)[1::2])
+
+
+@in_host_memory
+@small_and_large
+@pytest.mark.min_ranks(2)
+def test_a_message_carries_what_an_earlier_op_wrote(hvd, fw, length):
+    tensor = fw.variable(pattern(length, hvd.rank() + 1))
+    receiving = hvd.recv_async(0) if hvd.rank() == 1 else None
+    be_late(hvd, 1)
+    handles = [hvd.allreduce_async_(tensor, op=hvd.Sum)]
+    if hvd.rank() == 0:
+        handles.append(hvd.send_async(tensor, 1))
+    elif hvd.rank() == 1:
+        fw.check(hvd.synchronize(receiving), pattern(length, total(hvd)))
+    for handle in handles:
+        hvd.synchronize(handle)
+
+
+@in_host_memory
+@small_and_large
+@pytest.mark.min_ranks(2)
+@pytest.mark.parametrize("kind", ["send", "scatter", "broadcast"])
+def test_a_write_neither_waits_for_an_earlier_read_nor_changes_it(hvd, fw, length, kind):
+    """The peers ask for rank 0's tensor only after the write has ended."""
+    rank, size = hvd.rank(), hvd.size()
+    tensor = fw.variable(pattern(length, rank + 1))
+    if rank == 0:
+        reading = getattr(hvd, f"{kind}_async")(tensor, int(kind == "send"), name="read")
+    fw.check(hvd.allreduce_(tensor, op=hvd.Sum), pattern(length, total(hvd)))
+    expected = pattern(length, 1)
+    if rank == 0:
+        hvd.synchronize(reading)
+    elif kind == "scatter":
+        fw.check(hvd.scatter(None, 0, name="read"), np.array_split(expected, size)[rank])
+    elif kind == "broadcast":
+        fw.check(hvd.broadcast(tensor, 0, name="read"), expected)
+    elif rank == 1:
+        fw.check(hvd.recv(0, name="read"), expected)
+
+
+@in_host_memory
+@pytest.mark.min_ranks(2)
+def test_neighbours_in_one_buffer_do_not_wait_for_each_other(hvd, fw):
+    whole, expected = fw.variable(pattern(24, hvd.rank() + 1)), pattern(24, total(hvd))
+
+    def write_the_middle():
+        return hvd.allreduce_async_(whole[8:16], name="middle", op=hvd.Sum)
+
+    early = write_the_middle() if hvd.rank() == 0 else None
+    for part in (slice(8), slice(16, 24)):
+        fw.check(hvd.allreduce(whole[part], op=hvd.Sum), expected[part])
+    fw.check(hvd.synchronize(write_the_middle() if early is None else early), expected[8:16])

@@ -1,10 +1,10 @@
 """One rank of the stress test: rounds of random ops, each checked against NumPy.
 
-    python -m harness.stress SEED OPS [VICTIM]
+    python -m harness.stress shuffled|ordered SEED OPS [VICTIM]
 
-All ranks draw the same round, and each submits its part in an order of its own, from some threads.
-Some ops share a tensor, some ranks come late, and with STRESS_FRAMEWORK=torch some tensors have
-their storage replaced while in flight.
+All ranks draw the same round. In a shuffled one, each submits its part in an order of its own, from
+some threads. Some ops share a tensor, some ranks come late, and with STRESS_FRAMEWORK=torch some
+tensors have their storage replaced while in flight. An ordered round is a program of harness.model.
 """
 
 import importlib
@@ -21,6 +21,7 @@ from pathlib import Path
 import numpy as np
 
 from harness.frameworks import KITS
+from harness.model import play_program
 
 KIT = KITS[os.environ.get("STRESS_FRAMEWORK", "numpy")]()
 hvd = importlib.import_module(f"hvdbind.{KIT.name}")
@@ -113,7 +114,7 @@ def die():
     os.kill(os.getpid(), 9)
 
 
-def main(seed, wanted, victim=None):
+def main(style, seed, wanted, victim=None):
     hvd.init()
     chance, own_chance = random.Random(seed), random.Random(f"{seed} {hvd.rank()}")
     subsets = (itertools.combinations(range(hvd.size()), n) for n in range(1, hvd.size()))
@@ -123,10 +124,17 @@ def main(seed, wanted, victim=None):
         threading.Timer(own_chance.uniform(0, 0.3), die).start()
     done, rank = 0, hvd.rank()
     with ThreadPoolExecutor(3) as threads:
+        play = {
+            "shuffled": partial(play_round, chance, own_chance, sets, threads),
+            "ordered": partial(play_program, hvd, KIT, chance, own_chance, sets),
+        }[style]
         try:
             while done < wanted:
-                done += play_round(chance, own_chance, sets, threads)
+                done += play()
+            hvd.barrier()  # or a late peer of an abandoned op would hear that this rank has left
         except hvd.HorovodInternalError as error:
+            if victim is None:
+                raise
             delay = time.time() - float(Path("killed").read_text())
             print(f"rank {rank} was told after {delay:.2f} s: {error}")
             hvd.shutdown()
@@ -135,4 +143,4 @@ def main(seed, wanted, victim=None):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(sys.argv[1], *map(int, sys.argv[2:]))

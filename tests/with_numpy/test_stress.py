@@ -15,7 +15,15 @@ STRESS = [sys.executable, "-m", "harness.stress"]
 
 @pytest.mark.parametrize("size", [2, 4])
 def test_random_ops(programs, size):
-    ran = programs.run([*launcher(programs.engine, size), *STRESS, str(size), str(OPS // 2)])
+    arguments = map(str, ["shuffled", size, OPS // 2])
+    ran = programs.run([*launcher(programs.engine, size), *STRESS, *arguments])
+    assert ran.stdout.count("has checked") == size
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_random_programs_act_as_if_every_op_blocked(programs, size):
+    arguments = map(str, ["ordered", size, OPS // 5])
+    ran = programs.run([*launcher(programs.engine, size), *STRESS, *arguments])
     assert ran.stdout.count("has checked") == size
 
 
@@ -30,7 +38,7 @@ def test_many_ranks_on_one_host(programs):
 def test_random_kills(programs, seed):
     size = 2 + seed % 3
     victim = seed // 3 % size
-    arguments = map(str, [seed, sys.maxsize, victim])
+    arguments = map(str, ["ordered" if seed % 2 else "shuffled", seed, sys.maxsize, victim])
     ran = programs.run([*launcher(programs.engine, size), *STRESS, *arguments], status=137)
     told = re.findall(r"told after ([\d.]+) s: (.*)", ran.stdout)
     assert len(told) == size - 1 and "AssertionError" not in ran.stderr, ran.stderr
