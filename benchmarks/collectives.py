@@ -12,6 +12,8 @@ from timing import MIB, Figures, Work, median_seconds, report
 from torch import Tensor
 
 SIZES = {"4 B": (4, 250), "64 KiB": (64 << 10, 100), "1 MiB": (MIB, 50), "64 MiB": (64 * MIB, 4)}
+# A call of about a microsecond is timed in batches, or reading the clock would be a part of it.
+BATCHES = dict.fromkeys(["hvdbind", "MPI", "MPICH", "Open MPI"], 20)
 
 Peers = dict[str, Peer]
 
@@ -20,9 +22,12 @@ def pattern(length: int, rank: int, dtype: torch.dtype = torch.float32) -> Tenso
     return ((torch.arange(length, dtype=torch.int32) % 13 + 1) * (rank + 1)).to(dtype)
 
 
-def checked_sum(peer: Peer, lengths: list[int], dtype: torch.dtype = torch.float32) -> Work:
+def checked_sum(
+    peer: Peer, lengths: list[int], dtype: torch.dtype = torch.float32, blocking: bool = True
+) -> Work:
     tensors = [pattern(length, peer.rank, dtype) for length in lengths]
-    work = peer.allreduce(*tensors) if len(tensors) == 1 else peer.allreduce_all(tensors)
+    alone = peer.allreduce if blocking else peer.allreduce_async
+    work = alone(*tensors) if len(tensors) == 1 else peer.allreduce_all(tensors)
     work()
     for tensor in tensors:
         expected = pattern(len(tensor), 0, dtype) * sum(range(peer.size + 1))
@@ -36,10 +41,14 @@ def time_sums(peers: Peers, lengths: list[int], repeats: int) -> dict[str, float
 
 
 def allreduce(peers: Peers, fewer: int = 1) -> Figures:
-    return {
-        f"allreduce, {case}": time_sums(peers, [nbytes // 4], max(repeats // fewer, 2))
-        for case, (nbytes, repeats) in SIZES.items()
-    }
+    figures, sizes = {}, dict(SIZES)
+    _, repeats = sizes.pop("4 B")
+    for case, blocking in {"4 B": True, "4 B, async": False}.items():
+        work = {name: checked_sum(peer, [1], blocking=blocking) for name, peer in peers.items()}
+        figures[f"allreduce, {case}"] = median_seconds(work, repeats // fewer, BATCHES)
+    for case, (nbytes, repeats) in sizes.items():
+        figures[f"allreduce, {case}"] = time_sums(peers, [nbytes // 4], max(repeats // fewer, 2))
+    return figures
 
 
 def resnet50_shapes() -> list[tuple[int, ...]]:
@@ -108,10 +117,18 @@ def ping_pong(peers: Peers) -> Figures:
         assert torch.equal(work(), pattern(length, 1 - peer.rank)), f"{peer} is wrong"
         return work
 
+    def trips(nbytes: int) -> dict[str, Work]:
+        return {name: there_and_back(peer, nbytes // 4) for name, peer in peers.items()}
+
     return {
-        case: median_seconds({n: there_and_back(p, nbytes // 4) for n, p in peers.items()}, repeats)
-        for case, (nbytes, repeats) in {"4 B": SIZES["4 B"], "16 MiB": (16 * MIB, 10)}.items()
+        "4 B": median_seconds(trips(4), SIZES["4 B"][1], BATCHES),
+        "16 MiB": median_seconds(trips(16 * MIB), 10),
     }
+
+
+def with_messages(peers: Peers) -> Figures:
+    messages = {f"there and back, {case}": cells for case, cells in ping_pong(peers).items()}
+    return everything(peers) | messages
 
 
 def large(peers: Peers) -> Figures:
@@ -120,6 +137,7 @@ def large(peers: Peers) -> Figures:
 
 SUITES = {
     "everything": everything,
+    "with-messages": with_messages,
     "crowded": partial(allreduce, fewer=10),
     "dtypes": dtypes,
     "hosts": hosts,

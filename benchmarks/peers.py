@@ -30,6 +30,10 @@ class Hvd:
     def allreduce(self, tensor: Tensor) -> Work:
         return partial(self.hvd.allreduce_, tensor, name="x", op=self.hvd.Sum)
 
+    def allreduce_async(self, tensor: Tensor) -> Work:
+        start, wait, op = self.hvd.allreduce_async_, self.hvd.synchronize, self.hvd.Sum
+        return lambda: wait(start(tensor, name="x", op=op))
+
     def allreduce_all(self, tensors: list[Tensor]) -> Work:
         hvd, named = self.hvd, {f"x.{n}": tensor for n, tensor in enumerate(tensors)}
 
@@ -62,6 +66,9 @@ class Gloo:
 
     def allreduce(self, tensor: Tensor) -> Work:
         return partial(dist.all_reduce, tensor)
+
+    def allreduce_async(self, tensor: Tensor) -> Work:
+        return lambda: dist.all_reduce(tensor, async_op=True).wait()
 
     def allreduce_all(self, tensors: list[Tensor]) -> Work:
         return lambda: [op.wait() for op in [dist.all_reduce(t, async_op=True) for t in tensors]]
@@ -96,6 +103,10 @@ class Mpi:
 
     def allreduce(self, tensor: Tensor) -> Work:
         return partial(self.world.Allreduce, self.mpi.IN_PLACE, tensor.numpy())
+
+    def allreduce_async(self, tensor: Tensor) -> Work:
+        start, in_place, array = self.world.Iallreduce, self.mpi.IN_PLACE, tensor.numpy()
+        return lambda: start(in_place, array).Wait()
 
     def allreduce_all(self, tensors: list[Tensor]) -> Work:
         """One after another, which is quicker in MPI than all at once."""

@@ -78,6 +78,8 @@ def show(title: str, figures: Figures) -> None:
 
 
 def duration(seconds: float) -> str:
+    if seconds < 1e-5:
+        return f"{seconds * 1e6:.2f} µs"
     return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
 
 

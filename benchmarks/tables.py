@@ -75,6 +75,7 @@ LAUNCHERS = {
     "mpirun": open_mpi,
     "torchrun": torchrun,
 }
+ONE_HOST_AND_RELAYS = [Job(hvdrun(), [], "shared memory"), Job(hvdrun("--gloo"), [], "relays")]
 
 TABLES = {
     "collectives": Table(
@@ -89,7 +90,7 @@ TABLES = {
     ),
     "launchers": Table(
         "hvdbind on one host under each launcher",
-        ["collectives.py", "everything"],
+        ["collectives.py", "with-messages"],
         [Job(launcher, [OURS], column=name) for name, launcher in LAUNCHERS.items()],
         most_rounds=3,
     ),
@@ -101,6 +102,24 @@ TABLES = {
         most_rounds=3,
     ),
     "scaling": Table("Growth", ["scaling.py"], [Job(hvdrun(), [])], most_rounds=1),
+    "in-flight": Table(
+        "The cost of each op, with many in flight",
+        ["in_flight.py"],
+        [Job(hvdrun(), [tensors], tensors) for tensors in ("separate tensors", "one tensor")],
+        most_rounds=3,
+    ),
+    "gil": Table(
+        "An allreduce, by what the peer does after it has submitted its part",
+        ["background.py", "gil"],
+        ONE_HOST_AND_RELAYS,
+        most_rounds=3,
+    ),
+    "idle": Table(
+        "Processor time in an idle second, where 10 ms is 1% of a core",
+        ["background.py", "idle"],
+        ONE_HOST_AND_RELAYS,
+        most_rounds=1,
+    ),
     "torch": Table(
         "A step on torch 2.13",
         ["torch_step.py", "transformer"],

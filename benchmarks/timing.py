@@ -38,15 +38,22 @@ def compare_steps(
     report(hvd.rank(), {"step": seconds})
 
 
-def median_seconds(work_by_peer: dict[str, Work], repeats: int) -> dict[str, float]:
-    """The peers take turns of `repeats` calls. The first turn of each is a warm-up."""
+def median_seconds(
+    work_by_peer: dict[str, Work], repeats: int, batches: dict[str, int] | None = None
+) -> dict[str, float]:
+    """The peers take turns of `repeats` timings. The first turn of each is a warm-up.
+
+    A timing is of one call, or of as many as `batches` gives for that peer.
+    """
     times: dict[str, list[float]] = {peer: [] for peer in work_by_peer}
     for _ in range(1 + TURNS):
         for peer, work in work_by_peer.items():
+            calls = range((batches or {}).get(peer, 1))
             for _ in range(repeats):
                 start = time.perf_counter()
-                work()
-                times[peer].append(time.perf_counter() - start)
+                for _ in calls:
+                    work()
+                times[peer].append((time.perf_counter() - start) / len(calls))
     return {peer: statistics.median(measured[repeats:]) for peer, measured in times.items()}
 
 
