@@ -1,58 +1,250 @@
-"""The C extension (csrc/). Memory is passed as addresses, which the caller keeps alive."""
+"""The compiled core, whose source is in csrc/.
 
-from hvdbind.contract.transport import Context, Reduction, Span
+A set of ranks is an int with a bit for each. Memory is passed as an address, which the caller keeps
+alive. The protocols here describe records: they exist only for the type checker.
+"""
 
-MAX_RECORD_BYTES: int
+from collections.abc import Sequence
+from typing import Any, Callable, Protocol
+
+FAN_OUT: int  # the most hosts directly below one in the tree of relays
+MOST_RANKS_ON_A_HOST: int
+NAME_TAKEN_SECONDS: float  # after an async op's submission, unless the program sees an op end
+
+def running_seconds() -> float:
+    """A clock that stands still while this process is stopped. Read it several times a second."""
 
 def arena_bytes(size: int, /) -> int: ...
-def memory_file() -> int: ...
-def gather(spans: list[Span], /) -> bytes: ...
-def combine(payloads: list[bytes], reduction: Reduction, /) -> bytes: ...
-def reduce(spans: list[Span], payloads: list[bytes], reduction: Reduction, /) -> None: ...
-def fold(target: int, inputs: list[int], nbytes: int, reduction: Reduction, /) -> None: ...
+def memory_file() -> int:
+    """A new file that belongs to no file system."""
+
 def view(address: int, nbytes: int, /) -> memoryview: ...
+def array_address(array: Any, /) -> int:
+    """That of a NumPy array's first element."""
+
 def prefer_huge_pages(address: int, nbytes: int, /) -> None: ...
-def fingerprint(address: int, nbytes: int, /) -> int: ...
+def fingerprint(address: int, nbytes: int, /) -> int:
+    """A checksum that changes when the bytes are edited."""
+
+def fold(
+    target: int, inputs: Sequence[int], nbytes: int, how: tuple[str, int, float, float, int], /
+) -> None:
+    """Runs the kernel for a Reduction."""
+
+def xla_handler(
+    run: Callable[[bytes, list[Any], list[Any]], None],
+    status_of: Callable[[BaseException], tuple[int, bytes]],
+    buffer_type: type[tuple[Any, ...]],
+    dtypes: dict[int, str],
+    /,
+) -> int:
+    """The address of a handler for XLA, which passes each instruction and its buffers to `run`."""
+
+def register_xla_handler(api_address: int, name: bytes, platform: bytes, /) -> bool: ...
+
+class Label(Protocol):
+    """An op, as messages name it."""
+
+    kind: str
+    is_named: bool
+    name: str
+
+class Fault(Protocol):
+    """Why something has failed. csrc/control/records.h says which fields each cause has."""
+
+    cause: str
+    rank: int
+    ranks: int
+    text: str
+    title: str
+    parts: list[Fault]
+
+class Share(Protocol):
+    """What a member has told the others of its tensors."""
+
+    rows: list[int]
+    header: str
+    card: str
+
+class Record(Protocol):
+    """The start or the end of an op, a wait or a transfer."""
+
+    activity: str
+    ends: bool
+    time: float  # on the monotonic clock
+    thread: int
+    number: int  # one that tells an op apart, or how many ops a transfer has
+    label: Label
+    holds_up_a_framework: bool
+    fault: Fault | None
+
+class Unmatched(Protocol):
+    """An op of this rank's that other members have yet to request."""
+
+    label: Label
+    arrival: int  # which is the same on all ranks, and for no other op
+    present: int
+    missing: int
+    seconds: float  # for which it is known to have waited
+
+class SlowTransfer(Protocol):
+    serial: tuple[int, int]
+    ranks: list[int]
+    labels: list[Label]
+    slow_rank: int
+
+class Survey(Protocol):
+    """What this rank waits for, as of a moment ago."""
+
+    unmatched: list[Unmatched]
+    transfer: SlowTransfer | None
+    full_rank: int | None  # which keeps this rank from posting, by not reading
+    full_relay: str  # likewise, by its host
+    call_sites: dict[str, int]  # with the ranks that have waited long at each
+    silent_relays: dict[str, int]  # by host, with the ranks that depend on each
+    cut_off: list[Label]  # some of this rank's ops, if a relay is silent
+
+class Waiter(Protocol):
+    thread: int
+    op: int
+    label: Label
+
+class Departures(Protocol):
+    lost: int  # the ranks that have gone without shutting down
+    before_ours: int  # how many had left when this rank began to
+    ours_was_last: bool
+    has_left: bool
+
+class RelayState(Protocol):
+    has_ended: bool
+    has_met_all: bool
+    complaints: list[Fault]  # for which it has ended connections
+
+class RankLost(Exception):
+    """For a Carrier to raise when a transfer cannot go on. Its `recover` is called next."""
 
 class Arena:
-    """One rank's slot in a host's shared memory. Takes over `fd`."""
+    """One rank's place in a host's shared memory. It takes over `fd`."""
 
     def __new__(
         cls, fd: int, rank: int, size: int, crowded: bool, spin_seconds: float, /
     ) -> Arena: ...
-    def is_gone(self, rank: int, /) -> bool: ...
     def leave(self) -> None: ...
 
-    # The log. `append` returns the rank in its way, if any; `read`, (sender, body, last) triples.
-    def append(self, body: bytes, last: bool, /) -> int | None: ...
-    def read(self) -> list[tuple[int, bytes, int]]: ...
-    def drain(self) -> None:
-        """Until the rank leaves, makes room in the log by copying out what it has not read."""
+class Engine:
+    """This rank's ops in flight, and its part in matching and moving them. Any thread may call it.
 
-    def position(self) -> int: ...
-    def wait(self, position: int, timeout: float, background: bool, /) -> None: ...
-    def sleep(self, timeout: float, /) -> None: ...
-    def wake(self) -> None: ...
-    def run_if_agreed(
-        self, context: tuple[object, ...], header: bytes, has_payload: bool,
-        span: tuple[int, int, int], rule: Reduction | int, /,
-    ) -> bool | int | None:  # fmt: skip
-        """Appends `header` and any payload, or returns None if there is no room.
+    `wording` is a wording.Wording. `network` is a network.Network, or None on one host.
+    """
 
-        If the next records are one from each member with that header, it takes them, moves the data
-        and returns True, or the rank that was lost meanwhile. Otherwise it returns False. `rule` is
-        an allreduce's reduction, or the index of a broadcast's root.
-        """
+    def __new__(
+        cls, rank: int, size: int, wording: Any, arena: Arena | None, network: Any, /
+    ) -> Engine: ...
+    def run(self) -> None:
+        """Makes progress while nobody waits, without the GIL, until this rank has left the job."""
 
-    # Each collective returns the rank whose departure ended it, if any.
-    def allreduce(self, context: Context, spans: list[Span], how: Reduction, /) -> int | None: ...
-    def broadcast(self, context: Context, spans: list[Span], root_index: int, /) -> int | None: ...
-    def allgather(
-        self, context: Context, source: int, target: int, sizes: list[int], /
-    ) -> int | None: ...
-    def alltoall(
-        self, context: Context, source: int, target: int, sizes: list[int], /
-    ) -> int | None: ...
-    def reducescatter(
-        self, context: Context, source: int, target: int, sizes: list[int], how: Reduction, /
-    ) -> int | None: ...
+    def await_callbacks(self) -> list[Callable[[], None]]:
+        """Those of ops that have ended. It returns none only once this rank has left."""
+
+    def sweep(self) -> None:
+        """Frees the ops that have ended since their handles were dropped."""
+
+    def publish(self, note: str, /) -> None:
+        """Sends a note to all ranks, which all read theirs in one order."""
+
+    def await_notes(self, timeout: float, /) -> list[str]: ...
+    def survey(self) -> Survey: ...
+    def waiters(self) -> list[Waiter]: ...
+    def declare_waiting(self, site: str, title: str, op: int, /) -> None:
+        """Tells the others where this rank has waited long. `op` blocks all of it, unless it is 0."""
+
+    def set_recording(self, on: bool, /) -> None: ...
+    def take_records(self) -> list[Record]: ...
+    def share_bytes(self, own: bytes, /) -> bytes:
+        """For a Staging's `move`: an allgather among the ranks of the transfer."""
+
+    def wait_for(self, rank: int, /) -> None:
+        """Likewise: says that a rank keeps the transfer waiting, and raises if it is to end."""
+
+    def report_gone(self, ranks: int, /) -> None: ...
+    def departures(self) -> Departures: ...
+    def failure(self) -> Fault | None: ...
+    def depart(self) -> None:
+        """Finishes the ops that are ready, and tells the others that this rank is going."""
+
+    def drop_out(self, reason: str, /) -> None:
+        """Leaves the job as soon as it can, and fails all ops."""
+
+class Plan:
+    """All that does not change between the ops of one form. It takes a plans.Description."""
+
+    def __new__(cls, engine: Engine, description: Any, /) -> Plan: ...
+    def start(self, tensors: Sequence[Any], name: str, blocking: bool, /) -> Handle: ...
+    def refuse(self, name: str, reason: str, /) -> None:
+        """Makes the other members' op of that name fail."""
+
+class Handle:
+    def poll(self) -> bool: ...
+    def wait(self) -> list[Any]:
+        """If an exception ends the wait for a blocking op, that op is abandoned."""
+
+    def when_done(self, callback: Callable[[], None], /) -> None: ...
+    def is_flagged(self) -> bool: ...
+    def last_rank(self) -> int:
+        """The member that came to the op last."""
+
+    def root_header(self) -> str: ...
+
+class Names:
+    """A series of ops. An unnamed one is `prefix` and a count, and a named one gets `suffix`."""
+
+    def __new__(cls, prefix: str, suffix: str, /) -> Names: ...
+    def take(self, given: str | None, /) -> str: ...
+
+class Dispatcher:
+    """Starts an op from the plan that it has for the op's form. It first calls each of `queues`."""
+
+    def __new__(cls, queues: list[Callable[[], None]], /) -> Dispatcher: ...
+    def on_miss(self, start: Callable[[Any, Any, Any, bool, bool, bytes | None], Any], /) -> None:
+        """Sets what starts any other op. That also gets the form, if the op can have one."""
+
+    def start(
+        self, framework: Any, call: Any, tensors: Any, in_place: bool, blocking: bool, /
+    ) -> Any: ...
+    def run(self, framework: Any, call: Any, tensors: Any, in_place: bool, /) -> list[Any]: ...
+    def remember(self, form: bytes, plan: Plan, channel: Any, /) -> None: ...
+    def forget(self) -> None: ...
+
+class Handles:
+    """The numbers that stand for async ops. `on_unknown` gives the result for any other."""
+
+    def __new__(cls, on_unknown: Callable[[Any], None], /) -> Handles: ...
+    def issue(self, handle: Any, /) -> int: ...
+    def issue_single(self, handle: Any, /) -> int: ...
+    def find(self, number: Any, /) -> Any: ...
+    def collect(self, number: Any, /) -> Any:
+        """Waits, and spends the number unless a signal handler's exception ends the wait."""
+
+    def clear(self) -> None: ...
+
+class TorchReader:
+    """Lets the core read ordinary torch tensors without calling the adapter."""
+
+    def __new__(
+        cls, types: Sequence[type], complex_dtypes: Sequence[Any],
+        note_writes: Callable[[Any], None], large_bytes: int, storage_offsets: tuple[int, int], /,
+    ) -> TorchReader: ...  # fmt: skip
+
+class Relay:
+    """A relay's loop. It takes over each descriptor, and the root gives None and -1 for its parent."""
+
+    def __new__(
+        cls, size: int, own_ranks: int, below: int, tick_seconds: float,
+        parent_host: str | None, parent_fd: int, /,
+    ) -> Relay: ...  # fmt: skip
+    def admit(self, fd: int, ranks: int, host: str, /) -> None: ...
+    def release(self) -> None:
+        """Lets it end once its last child has left."""
+
+    def run(self) -> RelayState:
+        """Returns whenever there is something to tell."""

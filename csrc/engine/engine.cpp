@@ -98,10 +98,9 @@ bool Engine::ask_for_callback(Op& op) {
     return true;
 }
 
-bool Engine::declare_waiting(Waiting note, const Op* blocker) {
-    const bool is_blocked = ops_.declare_waiting(std::move(note), blocker);
+void Engine::declare_waiting(Waiting note, const Op* blocker) {
+    ops_.declare_waiting(std::move(note), blocker);
     draw_attention();
-    return is_blocked;
 }
 
 void Engine::publish(View note) {
@@ -182,10 +181,10 @@ void Engine::drive_until(Condition holds, double deadline, bool spin) {
     }
 }
 
-void Engine::abandon(Op& op) {
+void Engine::abandon(Op& op, bool is_detached) {
     const auto has_ended = [&op] { return op.has_ended(); };
     try {
-        if (ops_.abandon(op)) return draw_attention();
+        if (is_detached && ops_.abandon(op)) return draw_attention();
         for (const double end = now() + ABANDONING_SECONDS; now() < end;)
             if (progress_.await(has_ended, WAIT_SECONDS)) return;
     } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): it drops out below

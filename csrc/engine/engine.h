@@ -67,7 +67,7 @@ class Engine final : private Patience {
     void forget(Op& op) { ops_.forget(op); }
     void note_end_seen() { ops_.note_end_seen(); }
     bool ask_for_callback(Op& op);
-    bool declare_waiting(Waiting note, const Op* blocker);
+    void declare_waiting(Waiting note, const Op* blocker);
 
     // Posts what is queued, so that the caller's next work overlaps the wait for its peers.
     void post_now();
@@ -78,8 +78,9 @@ class Engine final : private Patience {
     // Returns whether the op has ended. It gives up after a short while, or at a signal.
     bool wait(const Op& op, bool is_first_try, const Interruption& interruption);
 
-    // It may wait for a transfer to end, and drops out of the job if that takes long.
-    void abandon(Op& op);
+    // It may wait for a transfer to end, and drops out of the job if that takes long. It also
+    // does unless the op `is_detached`: its assistant, if it has one, has let go of the tensors.
+    void abandon(Op& op, bool is_detached);
 
     // Waits for ops that have asked for a callback to end. It returns none once there can be no more.
     std::vector<Op*> await_callbacks();

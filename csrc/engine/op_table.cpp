@@ -153,12 +153,11 @@ void OpTable::notify(Event event, View key, View text) {
 }
 
 // A held op could yet be posted, so a rank that has one is not blocked for certain.
-bool OpTable::declare_waiting(Waiting note, const Op* blocker) {
+void OpTable::declare_waiting(Waiting note, const Op* blocker) {
     const std::lock_guard lock(mutex_);
     is_declared_blocked_ = blocker != nullptr && blocker->state() == State::posted && held_ == 0;
     if (is_declared_blocked_) note.key = View(blocker->key);
     notify(Event::waiting, {}, note.bytes());
-    return is_declared_blocked_;
 }
 
 void OpTable::retract_waiting() {

@@ -37,9 +37,8 @@ class OpTable {
 
     void announce(Event event, View text);
 
-    // `blocker` is the op that all of the program waits for, or null. Returns whether the
-    // other ranks are told of that op.
-    bool declare_waiting(Waiting note, const Op* blocker);
+    // `blocker` is the op that all of the program waits for, or null.
+    void declare_waiting(Waiting note, const Op* blocker);
 
     bool is_idle() const { return in_flight_ == 0; }
     bool has_news() const { return has_news_; }

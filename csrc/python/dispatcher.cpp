@@ -51,7 +51,9 @@ class Names {
 class Dispatcher {
   public:
     explicit Dispatcher(Arguments arguments)
-        : start_anew_(Ref::to(arguments[0])), queues_(Ref::to(arguments[1])), known_(Ref::take(PyDict_New())) {}
+        : queues_(Ref::to(arguments[0])), known_(Ref::take(PyDict_New())) {}
+
+    Ref on_miss(Arguments arguments) { return start_anew_ = Ref::to(arguments[0]), none(); }
 
     Ref start(Arguments arguments) { return dispatch(arguments, arguments.flag(4), false); }
     Ref run(Arguments arguments) { return dispatch(arguments, true, true); }
@@ -215,7 +217,7 @@ class Dispatcher {
         put_plain(form, reinterpret_cast<uintptr_t>(first));
     }
 
-    const Ref start_anew_;
+    Ref start_anew_ = none();
     const Ref queues_;
     uint64_t generation_ = 0;  // each form starts with it, so none outlives the objects that it names
     std::unique_ptr<OwningTable<Entry>> plans_ = std::make_unique<OwningTable<Entry>>();
@@ -230,7 +232,8 @@ void add_dispatcher(PyObject* module) {
     add_type<Names>(module, "hvdbind._native.Names", {define<&Names::take>("take")});
     add_type<Dispatcher>(module, "hvdbind._native.Dispatcher",
                          {
-                             define<&Dispatcher::start>("start"),
+                             define<&Dispatcher::on_miss>("on_miss"),
+ define<&Dispatcher::start>("start"),
                              define<&Dispatcher::run>("run"),
                              define<&Dispatcher::remember>("remember"),
                              define<&Dispatcher::forget>("forget"),

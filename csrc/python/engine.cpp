@@ -242,7 +242,8 @@ Ref EngineOwner::declare_waiting(Arguments arguments) {
     const Op* blocker = nullptr;
     for (const Waiter& each : waiters_)
         if (each.op->sequence == sequence) blocker = each.op;
-    return boolean(core_->declare_waiting(std::move(note), blocker));
+    core_->declare_waiting(std::move(note), blocker);
+    return none();
 }
 
 Ref EngineOwner::set_recording(Arguments arguments) { return core_->recorder().turn(is_true(arguments[0])), none(); }

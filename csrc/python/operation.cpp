@@ -25,7 +25,7 @@ class StagingAssistant final : public Assistant {
 
     bool move(Op& op, const Transfer& transfer, const std::vector<Share>& shares) override {
         return engine_.call_back_during(transfer, [&] {
-            const Ref spans = call_method(staging_, "move", as_tuple(numbers(transfer.group.ranks)), to_python(shares));
+            const Ref spans = call_method(staging_, "move", to_python(Label(op)), as_tuple(numbers(transfer.group.ranks)), to_python(shares));
             for (size_t i = 0; spans != Py_None && i < op.buffers.size(); i++) {
                 op.buffers[i].input.first = to_address(item(item(spans, i), 0));
                 op.buffers[i].reserved = to_address(item(item(spans, i), 1));
@@ -79,9 +79,9 @@ View root_header_of(const Op& op) {
 PlanOwner::PlanOwner(Arguments arguments)
     : owner(Ref::to(arguments[0])),
       engine(Object<EngineOwner>::of(owner)),
-      layout(Ref::to(arguments[1])),
-      framework(attribute(layout, "framework")) {
-    const auto field = [&](const char* name) { return attribute(layout, name); };
+      description(Ref::to(arguments[1])),
+      framework(attribute(description, "framework")) {
+    const auto field = [&](const char* name) { return attribute(description, name); };
     core.kind = to_kind(field("kind"));
     core.motion = to_kind(field("motion"));
     core.is_named = is_true(field("is_named"));
@@ -140,7 +140,7 @@ void Operation::begin(Ref new_plan) {
     plan_ = std::move(new_plan);
     op.reset(plan().core);
     expected_ = plan().expected;
-    is_submitted_ = is_read_ = false;
+    is_submitted_ = is_read_ = is_abandoned_ = false;
     may_have_moved_ = true;
 }
 
@@ -164,7 +164,7 @@ void Operation::start(PyObject* tensors, char* const* addresses, bool is_blockin
     for (size_t i = 0; i < count; i++)
         held_[i].tensor = Ref::take(PySequence_GetItem(tensors, static_cast<Py_ssize_t>(i)));
     is_read_ = plan().reader != nullptr && !plan().is_assisted && (count == 0 || take_read(addresses));
-    if (count == 0 && plan().may_be_assisted) take_assistant(tensors, false);
+    if (count == 0 && (plan().may_be_assisted || plan().is_assisted)) take_assistant(tensors, plan().is_assisted);
     if (count != 0 && !is_read_) take_through_adapter(tensors);
     if (!op.is_assisted()) reserve_results();
     if (is_read_ && op.plan->in_place) {
@@ -231,7 +231,7 @@ bool Operation::locate(size_t index) {
 
 void Operation::take_assistant(PyObject* tensors, bool is_certain) {
     PlanOwner& owner = plan();
-    staging_ = call_method(owner.layout, "stage", tensors);
+    staging_ = call_method(owner.description, "stage", tensors);
     if (staging_ == Py_None) return static_cast<void>(staging_ = {});
     assistant_ = std::make_unique<StagingAssistant>(owner.engine, staging_);
     op.assistant = assistant_.get();
@@ -278,7 +278,7 @@ Ref Operation::allocate(size_t index, bool is_at_start) const {
     const PlanOwner& owner = plan();
     const Expectation::Result& result = expected_->results[index];
     if (is_read_ && owner.reader->can_allocate(result.bytes)) {
-        if (result.prototype == nullptr) result.prototype = call_method(owner.layout, "prototype", result.spec);
+        if (result.prototype == nullptr) result.prototype = call_method(owner.description, "prototype", result.spec);
         return TorchReader::allocate(result.prototype, result.shape);
     }
     PyObject* like = held_[index].memory;
@@ -339,9 +339,21 @@ Ref Operation::wait() {
 }
 
 void Operation::abandon() {
+    is_abandoned_ = true;
+    if (staging_ != nullptr) Py_DecRef(guarded([&] { return call_method(staging_, "abandon"); }));
+    const bool is_detached = PyErr_Occurred() == nullptr;
+    PyErr_Clear();
     Engine& core = plan().engine.core();
-    const OnExit in_any_case([&] { without_gil([&] { return core.abandon(op), 0; }); });
-    if (staging_ != nullptr) call_method(staging_, "abandon");
+    without_gil([&] { return core.abandon(op, is_detached), 0; });
+}
+
+// An exception can come between the start of a blocking op and the wait for it.
+void Operation::abandon_if_never_awaited() {
+    if (!is_in_flight() || !op.is_blocking || is_abandoned_) return;
+    std::array<PyObject*, 3> raised{};
+    PyErr_Fetch(raised.data(), &raised[1], &raised[2]);
+    Py_DecRef(guarded([&] { return abandon(), none(); }));
+    PyErr_Restore(raised[0], raised[1], raised[2]);
 }
 
 // The program may replace a tensor's memory at any time, so a result in place is checked each time.
@@ -371,7 +383,7 @@ void Operation::learn_shapes() {
     if (is_right) return;
     PlanOwner& owner = plan();
     const Ref rows = list(op.buffers, [](const Buffer& buffer) { return number(buffer.result_rows); });
-    owner.expect(call_method(owner.layout, "results", rows, text(header)), std::string(header));
+    owner.expect(call_method(owner.description, "results", rows, text(header)), std::string(header));
     expected_ = owner.expected;
     for (size_t i = 0; i < held_.size(); i++) {
         Buffer& buffer = op.buffers[i];
@@ -394,7 +406,7 @@ Ref Operation::collect_new(size_t index) {
     }
     const PlanOwner& owner = plan();
     if (op.plan->motion == Kind::scatter && (op.flags & ASSISTED) != 0)
-        return call_method(owner.layout, "place", held.result, text(expected_->header));
+        return call_method(owner.description, "place", held.result, text(expected_->header));
     if (is_read_ || held.tensor == nullptr) return held.result;
     return call_method(owner.framework, DELIVER, held.result, held.tensor, Py_False);
 }
@@ -410,7 +422,7 @@ Ref Operation::collect_in_place(size_t index) {
     if (is_read_) {
         TensorMemory& input = op.buffers[index].input;
         if (!input.refresh() || input.first == address) return held.tensor;  // the storage has moved
-        values = call_method(owner.framework, EMPTY, item(attribute(owner.layout, "specs"), index));
+        values = call_method(owner.framework, EMPTY, item(attribute(owner.description, "specs"), index));
         char* copy = address_of(values);
         if (!input.refresh()) return held.tensor;
         input.pack(copy, op.plan->tensors[index].bytes);
@@ -438,7 +450,7 @@ Ref Operation::received_rows() const {
         received.emplace_back(parcel.rank, share.rows.at(me));
     });
     std::sort(received.begin(), received.end());
-    return call_method(plan().layout, "counts", list(received, [](auto each) { return number(each.second); }));
+    return call_method(plan().description, "counts", list(received, [](auto each) { return number(each.second); }));
 }
 
 Handle::Handle(const Ref& plan) : operation_(Object<PlanOwner>::of(plan).engine.new_operation()) {
@@ -448,6 +460,7 @@ Handle::Handle(const Ref& plan) : operation_(Object<PlanOwner>::of(plan).engine.
 Handle::~Handle() {
     if (!operation_) return;
     EngineOwner& engine = operation_->plan().engine;
+    if (!engine.is_inherited()) operation_->abandon_if_never_awaited();
     engine.retire(std::move(operation_));
 }
 

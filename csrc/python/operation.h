@@ -33,7 +33,7 @@ struct PlanOwner {
 
     const Ref owner;
     EngineOwner& engine;
-    const Ref layout;  // the engine's Python side of it
+    const Ref description;  // the engine's Python side of it
     const Ref framework;
     const TorchReader* reader = nullptr;
     Plan core;
@@ -60,6 +60,7 @@ class Operation {
     bool is_in_flight() const { return is_submitted_ && !op.has_ended(); }
     PlanOwner& plan() const { return Object<PlanOwner>::of(plan_); }
     void submit();
+    void abandon_if_never_awaited();
 
     void clear();
     void drop_plan() { plan_ = {}; }
@@ -99,6 +100,7 @@ class Operation {
     Ref staging_;  // which that calls
     Ref results_;
     bool is_submitted_ = false;
+    bool is_abandoned_ = false;
     bool is_read_ = false;       // by the torch reader
     bool may_have_moved_ = true;  // since other code has run meanwhile
 };

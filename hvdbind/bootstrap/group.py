@@ -12,17 +12,17 @@ import logging
 import os
 import socket
 import threading
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Callable, NamedTuple, TypeVar
 
 import hvdbind
-from hvdbind.bootstrap import settings
+from hvdbind.bootstrap import settings, stall_clock
 from hvdbind.bootstrap.launch import Launch
 from hvdbind.bootstrap.worker_events import read_membership
-from hvdbind.contract.errors import HorovodInternalError, name_ranks
+from hvdbind.contract.errors import HorovodInternalError
+from hvdbind.contract.ranks import name_ranks
 
 DEFERENCE_SECONDS = 1.0
 ASKING_SECONDS = 0.1  # between questions to the launcher
@@ -112,14 +112,14 @@ class InitStallCheck:
         self._launched = group.launched if group else ()
         self._agent = group.agent if group else None
         self._limits = settings.stall_limits()
-        self._started = time.monotonic()
+        self._started = stall_clock.now()
         self._ask_at = self._started + ASKING_SECONDS
         self._report_at = self._started + self._limits.report
 
     def defer(self) -> None:
         """Leaves the report to a rank that is waiting already, unless that one stays silent."""
         report = self._limits.report
-        self._report_at = time.monotonic() + report + min(report, DEFERENCE_SECONDS)
+        self._report_at = stall_clock.now() + report + min(report, DEFERENCE_SECONDS)
 
     def check_on(
         self, missing: Iterable[int], sure: bool = True, claim: Callable[[], bool] = lambda: True
@@ -137,7 +137,7 @@ class InitStallCheck:
         self.check_limits(name_ranks(awaited), claim)
 
     def check_limits(self, awaited: str, claim: Callable[[], bool] = lambda: True) -> None:
-        now = time.monotonic()
+        now = stall_clock.now()
         message = f"init() has waited {now - self._started:.0f} s for {awaited}."
         if now - self._started > self._limits.shutdown:
             raise HorovodInternalError(f"{message} That is HOROVOD_STALL_SHUTDOWN_TIME_SECONDS.")
@@ -147,8 +147,8 @@ class InitStallCheck:
                 _log.warning("hvdbind: %s", message)
 
     def _exited(self) -> set[int]:
-        if self._agent and time.monotonic() > self._ask_at:
-            self._ask_at = time.monotonic() + ASKING_SECONDS
+        if self._agent and stall_clock.now() > self._ask_at:
+            self._ask_at = stall_clock.now() + ASKING_SECONDS
             with suppress(OSError):  # without the launcher's word, the stall limits still apply
                 return read_membership(self._agent).exited_ranks()
         return set()

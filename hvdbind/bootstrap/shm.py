@@ -36,7 +36,6 @@ MESSAGE_BYTES = 64 << 10
 _REPORTED, _GO = b"reported", b"go"  # any other word from the first rank is its error
 
 FOLDER = "/dev/shm"
-MOST_RANKS = 512  # MAX_RANKS in csrc/arena.h
 SPIN_SECONDS = 200e-6  # a few times the cost of sleeping and being woken
 THROTTLED_SPIN_SECONDS = 20e-6
 
@@ -200,9 +199,9 @@ def _receive(peer: socket.socket) -> tuple[bytes, list[int]]:
 
 
 def check_room(size: int) -> None:
-    if size > MOST_RANKS:
+    if size > _native.MOST_RANKS_ON_A_HOST:
         raise HorovodInternalError(
-            f"One host has {size} ranks, and its shared memory takes at most {MOST_RANKS}. Spread "
+            f"One host has {size} ranks, and its shared memory takes at most {_native.MOST_RANKS_ON_A_HOST}. Spread "
             f"them over more hosts, or set {settings.ENGINE} to gloo or mpi and "
             f"{settings.HIERARCHICAL} to 0."
         )

@@ -1,12 +1,14 @@
 """The clock that says how long this process has waited for others.
 
-Tests set its speed. They can then meet the real limits in a moment, and only where they mean to.
+It stands still while the process is stopped, as when a scheduler suspends the whole job. Tests set
+its speed. They can then meet the real limits in a moment, and only where they mean to.
 """
 
 from __future__ import annotations
 
-import time
 from typing import NamedTuple
+
+from hvdbind._native import running_seconds
 
 
 class _Setting(NamedTuple):
@@ -18,12 +20,12 @@ _setting = _Setting(speed=1.0, offset=0.0)
 
 
 def now() -> float:
-    """Seconds since a fixed moment."""
+    """Seconds since a fixed moment. Whoever relies on it reads it several times a second."""
     speed, offset = _setting
-    return speed * time.monotonic() + offset
+    return speed * running_seconds() + offset
 
 
 def set_speed(speed: float) -> None:
     """From now on, each real second counts as that many."""
     global _setting
-    _setting = _Setting(speed, offset=now() - speed * time.monotonic())
+    _setting = _Setting(speed, offset=now() - speed * running_seconds())

@@ -120,6 +120,7 @@ def _leave() -> None:
         ending, job.running = job.running, None
         if ending is None:
             return
+        job.forget_ops()
         sets.forget_all()
         children.announce()
         leave_seat()

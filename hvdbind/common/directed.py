@@ -1,228 +1,258 @@
-"""The ops that have a sender or a root, built from the engines' collectives.
+"""The ops that Horovod lacks: send, recv, reduce, gather and scatter.
 
-A reduce is an allreduce, a gather and a scatter are alltoalls, and a send is a broadcast within the
-pair. A submission's `purpose` keeps each from matching the op that it is built from.
+A binding exports these methods as its functions. They are for eager code. Since no Horovod program
+is tuned to them, their gradient is the true one or an error.
 """
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Callable, NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Callable, Generic, TypeVar, cast
 
-import numpy as np
+from hvdbind.common import job
+from hvdbind.common.collectives import Call, start
+from hvdbind.common.gradients import Calculus, refusal
+from hvdbind.common.handles import Collecting, has_failed, issue_single
+from hvdbind.common.process_sets import ProcessSet, global_process_set
+from hvdbind.contract.engine import FlaggedHandle, Handle
+from hvdbind.contract.framework import Framework
+from hvdbind.contract.ops import ALLGATHER, ALLREDUCE, GATHER, RECV, REDUCE, SCATTER, SEND, Average
 
-from hvdbind.common import collectives, descriptions, job, validation
-from hvdbind.common.collectives import Call
-from hvdbind.common.descriptions import Description, Sequel
-from hvdbind.common.process_sets import ProcessSet, own_members
-from hvdbind.contract.engine import UNREGISTERED, Handle, Members
-from hvdbind.contract.framework import Framework, Spec, Tensor
-from hvdbind.contract.ops import (
-    ALLREDUCE,
-    ALLTOALL,
-    BROADCAST,
-    GATHER,
-    REDUCE,
-    SCATTER,
-    SEND,
-    rows_of_each,
+T = TypeVar("T")
+Finish = Callable[[FlaggedHandle, list[Any]], Any]  # from the engine's results to the caller's
+Backward = Callable[[Calculus, Any], Any]  # from a result's gradient to the input's, or to None
+
+NO_GRADIENT_OF_A_MESSAGE = refusal(
+    "No gradient passes through send and recv. Use alltoall, which is differentiable. Or send a "
+    "tensor that is cut off with detach() or stop_gradient, and send any gradient back yourself."
+)
+_NO_GRADIENT_OF_REDUCE, _NO_GRADIENT_OF_GATHER = (
+    refusal(
+        f"The result of {kind} cannot be differentiated, since only the root has it and the other "
+        f"ranks' inputs would get no gradient. Use {remedy}, and differentiate on every rank."
+    )
+    for kind, remedy in [(REDUCE, ALLREDUCE), (GATHER, ALLGATHER)]
 )
 
 
-class Place:
-    """Where the calling thread keeps its tensors. It is asked later, maybe by another thread."""
-
+class DirectedOps(Generic[T]):
     def __init__(self, framework: Framework) -> None:
-        self.framework = framework
+        self._framework = framework
 
-    def entered(self) -> AbstractContextManager[object]:
+    def _take(self, tensor: Any) -> Any:
+        """A caller's tensor, or None, as the framework's adapter needs it. Raises in a graph."""
+        return tensor
+
+    def _give(self, result: Any, like: Any) -> Any:
+        """The reverse, for a result. `like` is the caller's input, or None."""
+        return result
+
+    def _errors(self) -> AbstractContextManager[object]:
+        """Turns the engine's errors into the framework's."""
         return nullcontext()
 
-    def empty(self, spec: Spec) -> Tensor:
-        framework = self.framework
-        return framework.allocate(framework.from_numpy(np.empty(1, spec.dtype)), spec.shape)
+    def _wants_gradient(self, tensor: Any) -> bool:
+        return False
 
+    def _tells_root(self, tensor: Any) -> bool | None:
+        """Whether the input wants a gradient, or None if a root could do nothing with the news."""
+        return None
 
-class Channel(NamedTuple):
-    """What the members match one op by."""
+    def _track(self, result: T, tensor: Any, wanted: bool, backward: Backward) -> T:
+        """Makes `result` differentiable. `wanted` says whether the tensor that it is from asks."""
+        return result
 
-    purpose: str
-    members: Members
-    name: str
-    named: bool
-    flag: bool | None = None  # which, unlike the rest, may differ between them
+    def _sending(self, tensor: Any) -> None:
+        """For a framework that must know on this side that a message cuts a gradient."""
 
-    def start(
-        self, framework: Framework, call: Call, tensors: list[Tensor], root: int,
-        in_place: bool = False, blocking: bool = False,
-    ) -> Handle:  # fmt: skip
-        current, context = (
-            job.connected(),
-            (self.purpose, self.members, self.named, self.flag, root),
-        )
-        form, plan = collectives.find_plan(current, framework, call, tensors, in_place, context)
-        if plan is None:
-            arguments = self.members, self.name, self.named, tensors, in_place
-            checked = collectives.check(framework, call, *arguments)
-            plan = current.engine.plan(
-                checked._replace(purpose=self.purpose, root=root, flag=self.flag)
-            )
-            if form and collectives.is_repeatable(call):
-                current.remember(form, plan, len(tensors))
-        return plan.start(tensors, self.name, blocking)
+    def _received(self, result: T, wanted: bool) -> T:
+        """A message, with its gradient refused. `wanted` says whether the sender's tensor asks."""
+        return self._track(result, None, wanted, NO_GRADIENT_OF_A_MESSAGE)
 
-    @classmethod
-    def between(cls, source: int, dest: int, label: str) -> Channel:
-        """For a message. Horovod needs the pair to be a process set, so one is used if there is."""
-        pair, known = (min(source, dest), max(source, dest)), job.current().process_sets.values()
-        registered = (members for members in known if members.ranks == pair)
-        return cls(SEND, next(registered, Members(UNREGISTERED, pair)), label, True)
+    def _start(self, call: Call, tensors: list[Any], blocking: bool) -> FlaggedHandle:
+        return cast(FlaggedHandle, start(self._framework, call, tensors, False, blocking))
 
-    @contextmanager
-    def telling_peers(self, wanted: bool = True) -> Iterator[None]:
-        """After an error here the peers' op must fail, and not wait or meet our next one."""
+    def _wait(self, handle: Handle) -> list[Any]:
+        """A binding that has `_errors` applies them here."""
+        return handle.wait()
+
+    def _run(self, call: Call, tensors: list[Any], finish: Finish) -> Any:
+        handle = self._start(call, tensors, True)
+        return finish(handle, self._wait(handle))
+
+    def _run_async(self, call: Call, tensors: list[Any], finish: Finish) -> int:
+        return self._issue(self._start(call, tensors, False), finish)
+
+    def _issue(self, handle: FlaggedHandle, finish: Finish) -> int:
+        return issue_single(Collecting(handle, lambda got: [finish(handle, got)], self._errors))
+
+    def send(
+        self, tensor: T, dest_rank: int, name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> None:  # fmt: skip
+        """Gives `tensor` to the global rank `dest_rank`, and returns once that has called `recv`.
+
+        It involves only those two ranks, which must both be in `process_set`. Messages pair up by
+        `name`, and unnamed ones in the order in which they are sent. No gradient comes back.
+
+        Raises ValueError for a rank outside the set or for this one, and HorovodInternalError if
+        the peer has left or joined, or if the two wait for each other.
+        """
+        self._wait(self._send(tensor, dest_rank, name, process_set, True))
+
+    def send_async(
+        self, tensor: T, dest_rank: int, name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:  # fmt: skip
+        """As `send`, but returns a handle at once. Leave `tensor` alone until `synchronize`."""
+        return self._issue(self._send(tensor, dest_rank, name, process_set, False), _nothing)
+
+    def _send(
+        self, tensor: T, dest_rank: int, name: str | None, process_set: ProcessSet, blocking: bool
+    ) -> FlaggedHandle:
+        own = self._take(tensor)
+        self._sending(tensor)
+        call = Call(SEND, name, process_set, root_rank=dest_rank, flag=self._wants_gradient(tensor))
+        return self._start(call, [own], blocking)
+
+    def recv(
+        self,
+        source_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        """Returns a new tensor with what the global rank `source_rank` gives to `send`.
+
+        It has the sender's shape and dtype, and is on this rank's current device of the sender's
+        kind. The other arguments and the errors are those of `send`. A backward pass that would
+        have to cross the message raises NotImplementedError. If an exception such as Ctrl-C ends
+        the wait, the next such `recv` gets the message.
+        """
+        handle = self._recv(source_rank, name, process_set)
         try:
-            yield
-        except Exception as error:
-            if wanted and job.running:
-                scope, reason = self.purpose if self.named else None, collectives.explain(error)
-                job.running.engine.refuse(self.members, scope, self.name, reason)
+            result: T = self._message(handle, self._wait(handle))
+        except BaseException:
+            if not has_failed(handle):
+                job.current().interrupted[source_rank, name, process_set.process_set_id] = handle
             raise
+        return result
+
+    def recv_async(
+        self,
+        source_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        """As `recv`, but returns a handle at once, for which `synchronize` gives the tensor."""
+        return self._issue(self._recv(source_rank, name, process_set), self._message)
+
+    def _recv(self, source_rank: int, name: str | None, process_set: ProcessSet) -> FlaggedHandle:
+        self._take(None)
+        if interrupted := job.connected().interrupted:
+            if handle := interrupted.pop((source_rank, name, process_set.process_set_id), None):
+                return cast(FlaggedHandle, handle)
+        return self._start(Call(RECV, name, process_set, root_rank=source_rank), [], False)
+
+    def _message(self, handle: FlaggedHandle, results: list[Any]) -> T:
+        return self._received(self._give(results[0], None), handle.is_flagged())
+
+    def reduce(
+        self, tensor: T, root_rank: int, op: int = Average, name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> T | None:  # fmt: skip
+        """Returns what `allreduce` would on the global rank `root_rank`, and None on the others.
+
+        The other arguments and the errors are those of `allreduce`. A backward pass through the
+        result raises NotImplementedError, since the other ranks would get no gradient.
+        """
+        call = Call(REDUCE, name, process_set, op, root_rank=root_rank)
+        result: T | None = self._run(*self._to_root(call, tensor, _NO_GRADIENT_OF_REDUCE))
+        return result
+
+    def reduce_async(
+        self, tensor: T, root_rank: int, op: int = Average, name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:  # fmt: skip
+        """As `reduce`, but returns a handle for `synchronize` at once."""
+        call = Call(REDUCE, name, process_set, op, root_rank=root_rank)
+        return self._run_async(*self._to_root(call, tensor, _NO_GRADIENT_OF_REDUCE))
+
+    def gather(
+        self, tensor: T, root_rank: int, name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> T | None:  # fmt: skip
+        """Returns what `allgather` would on the global rank `root_rank`, and None on the others.
+
+        The first dimension may differ between ranks, or be 0. The other arguments and the errors
+        are those of `allgather`. As with `reduce`, a backward pass through the result raises.
+        """
+        call = Call(GATHER, name, process_set, root_rank=root_rank)
+        result: T | None = self._run(*self._to_root(call, tensor, _NO_GRADIENT_OF_GATHER))
+        return result
+
+    def gather_async(
+        self, tensor: T, root_rank: int, name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:  # fmt: skip
+        """As `gather`, but returns a handle for `synchronize` at once."""
+        call = Call(GATHER, name, process_set, root_rank=root_rank)
+        return self._run_async(*self._to_root(call, tensor, _NO_GRADIENT_OF_GATHER))
+
+    def _to_root(self, call: Call, tensor: T, refuse: Backward) -> tuple[Call, list[Any], Finish]:
+        def finish(handle: FlaggedHandle, results: list[Any]) -> T:
+            """A root without peers gets its own tensor back, so it does know the gradient."""
+            backward = (lambda _, grad: grad) if call.process_set.size() == 1 else refuse
+            wanted = flag is not None and handle.is_flagged()
+            return self._track(self._give(results[0], tensor), tensor, wanted, backward)
+
+        flag, own = self._tells_root(tensor), self._take(tensor)
+        return call._replace(flag=flag), [own], finish if _is_root(call.root_rank) else _nothing
+
+    def scatter(
+        self, tensor: T | None, root_rank: int, splits: Any = None, name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:  # fmt: skip
+        """Returns this rank's rows of the `tensor` of the global rank `root_rank`.
+
+        The root's `splits` has the number of rows for each member. Without it the rows are shared
+        evenly, and the lowest ranks get any extra. The other ranks' `tensor` and `splits` are not
+        read, and may be None. The result is on this rank's current device of the root's kind.
+
+        The other arguments and the errors are those of `alltoall`. The gradient is a gather, so
+        every member must differentiate its result.
+        """
+        result: T = self._run(*self._scatter(tensor, root_rank, splits, name, process_set))
+        return result
+
+    def scatter_async(
+        self, tensor: T | None, root_rank: int, splits: Any = None, name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:  # fmt: skip
+        """As `scatter`, but returns a handle for `synchronize` at once."""
+        return self._run_async(*self._scatter(tensor, root_rank, splits, name, process_set))
+
+    def _scatter(
+        self, tensor: T | None, root_rank: int, splits: Any, name: str | None,
+        process_set: ProcessSet,
+    ) -> tuple[Call, list[Any], Finish]:  # fmt: skip
+        def backward(calculus: Calculus, grad: Any) -> Any:
+            whole = self.gather(grad, root_rank, name and f"{name}.gradient", process_set)
+            return None if whole is None else calculus.pad_rows(whole, own.shape[0])
+
+        def finish(handle: FlaggedHandle, results: list[Any]) -> T:
+            return self._track(self._give(results[0], None), tensor, handle.is_flagged(), backward)
+
+        is_root = _is_root(root_rank)
+        own = self._take(tensor if is_root else None)
+        call = Call(SCATTER, name, process_set, root_rank=root_rank)
+        if not is_root:
+            return call, [], finish
+        return call._replace(splits=splits, flag=self._wants_gradient(tensor)), [own], finish
 
 
-def _rooted(purpose: str, name: str | None, process_set: ProcessSet) -> Channel:
-    current, members = job.in_order(), own_members(process_set)
-    named = isinstance(name, str) and name != ""
-    return Channel(purpose, members, str(name) if named else current.next_name(members), named)
+def _nothing(handle: Handle, results: list[Any]) -> None:
+    """What a rank that only sends gets."""
 
 
-def reduce(
-    framework: Framework, tensor: Tensor, root_rank: int, op: int,
-    name: str | None, process_set: ProcessSet, blocking: bool, flag: bool | None,
-) -> Handle:  # fmt: skip
-    """The handle has the result on every member."""
-    channel = _rooted(REDUCE, name, process_set)._replace(flag=flag)
-    with channel.telling_peers(not channel.named):
-        root = validation.parse_root(root_rank, channel.members)
-        return channel.start(
-            framework, Call(ALLREDUCE, name, op=op), [tensor], root, False, blocking
-        )
-
-
-def gather(
-    framework: Framework, tensor: Tensor, root_rank: int,
-    name: str | None, process_set: ProcessSet, blocking: bool, flag: bool | None,
-) -> Handle:  # fmt: skip
-    """The handle has the rows, which are none but on the root, and how many came from each."""
-    channel = _rooted(GATHER, name, process_set)._replace(flag=flag)
-    with channel.telling_peers(not channel.named):
-        root = validation.parse_root(root_rank, channel.members)
-        validation.check_has_rows(GATHER, [spec := framework.describe(tensor, False)])
-        splits = [spec.shape[0] * (rank == root) for rank in channel.members.ranks]
-        call = Call(ALLTOALL, name, splits=splits)
-        return channel.start(framework, call, [tensor], root, False, blocking)
-
-
-def scatter(
-    place: Place, tensor: Tensor, root_rank: int, splits: Any, name: str | None,
-    process_set: ProcessSet, blocking: bool, wants_gradient: bool,
-) -> tuple[Handle, list[Description]]:  # fmt: skip
-    """Also returns a list, which has the description of the root's tensor once the op is done."""
-    channel, heard = _rooted(SCATTER, name, process_set), []
-    size, own = len(channel.members.ranks), None
-
-    def move(data: Channel, description: Description) -> Handle:
-        heard.append(description)
-        spec = description.spec
-        rows = tensor if own else place.empty(spec._replace(shape=(0, *spec.shape[1:])))
-        call = Call(ALLTOALL, splits=splits if own else [0] * size)
-        return data.start(place.framework, call, [rows], root, False, blocking)
-
-    with channel.telling_peers(not channel.named):
-        root = validation.parse_root(root_rank, channel.members)
-        if root == job.current().place.rank:
-            own = _describe(place.framework, tensor, wants_gradient)
-            validation.check_has_rows(SCATTER, [own.spec])
-            total = own.spec.shape[0]
-            wanted = rows_of_each(total, size) if splits is None else splits
-            splits = validation.parse_splits(wanted, total, channel.members)
-        return _after_description(place, channel, own, root, move, blocking), heard
-
-
-def send(
-    place: Place, tensor: Tensor, dest_rank: int, name: str | None,
-    process_set: ProcessSet, blocking: bool, wants_gradient: bool,
-) -> Handle:  # fmt: skip
-    rank = job.in_order().place.rank
-    channel = _between(rank, _parse_peer("dest_rank", dest_rank, process_set), name, process_set)
-
-    def move(data: Channel, _: Description) -> Handle:
-        return data.start(
-            place.framework, Call(BROADCAST, root_rank=rank), [tensor], rank, False, blocking
-        )
-
-    with channel.telling_peers(not name):
-        own = _describe(place.framework, tensor, wants_gradient)
-        return _after_description(place, channel, own, rank, move, blocking)
-
-
-def recv(
-    place: Place, source_rank: int, name: str | None, process_set: ProcessSet, blocking: bool
-) -> tuple[Handle, list[Description]]:
-    """Also returns a list, which has the description of the sender's tensor once the op is done."""
-    rank, source = job.in_order().place.rank, _parse_peer("source_rank", source_rank, process_set)
-    channel, heard = _between(source, rank, name, process_set), []
-
-    def move(data: Channel, description: Description) -> Handle:
-        heard.append(description)
-        call, target = Call(BROADCAST, root_rank=source), place.empty(description.spec)
-        return data.start(place.framework, call, [target], source, True, blocking)
-
-    return _after_description(place, channel, None, source, move, blocking), heard
-
-
-def _parse_peer(argument: str, value: Any, process_set: ProcessSet) -> int:
-    ranks = own_members(process_set).ranks
-    try:
-        peer = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{argument} must be an integer, not {value!r}.") from None
-    if peer not in ranks or peer == job.current().place.rank:
-        raise ValueError(
-            f"{argument} must be another of the global ranks {list(ranks)}, not {peer}."
-        )
-    return peer
-
-
-def _between(source: int, dest: int, name: str | None, process_set: ProcessSet) -> Channel:
-    """Messages count apart from collectives, for each direction and process set."""
-    if not (name is None or isinstance(name, str)):
-        raise TypeError(f"name must be a string or None, not {name!r}.")
-    within = own_members(process_set).id
-    route = f"from rank {source} to rank {dest}" + f" in process set {within}" * bool(within)
-    label = f"{name}, {route}" if name else f"{route}, number {job.current().next_number(route)}"
-    return Channel.between(source, dest, label)
-
-
-def _describe(framework: Framework, tensor: Tensor, wants_gradient: bool) -> Description:
-    validation.check_dtypes([spec := framework.describe(tensor, False)])
-    return Description.of(spec, wants_gradient)
-
-
-def _after_description(
-    place: Place, channel: Channel, own: Description | None, root: int,
-    move: Callable[[Channel, Description], Handle], blocking: bool,
-) -> Handle:  # fmt: skip
-    framework = place.framework
-
-    def go_on(results: list[Tensor]) -> Handle:
-        description = own or Description.decode(np.asarray(framework.to_numpy(results[0])))
-        data = channel._replace(name=f"{channel.name} (data {description.serial})", named=True)
-        with data.telling_peers(), place.entered():
-            return move(data, description)
-
-    numbers = framework.from_numpy(own.encode() if own else descriptions.blank())
-    call = Call(BROADCAST, channel.name if channel.named else None, root_rank=root)
-    return Sequel(channel.start(framework, call, [numbers], root, False, blocking), go_on, blocking)
+def _is_root(root_rank: Any) -> bool:
+    return bool(root_rank == job.current().place.rank)

@@ -2,26 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Callable, NamedTuple
 
 from hvdbind.common import job
+from hvdbind.common.job import handles
 from hvdbind.contract.engine import Handle
-
-_numbers = itertools.count(1)
-
-
-class _Single(NamedTuple):
-    """A handle for a group of one, whose result is not a list."""
-
-    group: Handle
-
-    def poll(self) -> bool:
-        return self.group.poll()
-
-    def wait(self) -> Any:
-        return self.group.wait()[0]
 
 
 class _Mapped(NamedTuple):
@@ -61,15 +47,24 @@ class Collecting:
         return self._results
 
 
+def has_failed(handle: Handle) -> bool:
+    """Whether the op has ended in an error. If not, what ended a wait for it came from a signal."""
+    try:
+        if handle.poll():
+            handle.wait()
+    except Exception:
+        return True
+    return False
+
+
 def issue(handle: Handle) -> int:
     """A number for which `synchronize` will return a tuple of results."""
-    number = next(_numbers)
-    job.current().handles[number] = handle
-    return number
+    return handles.issue(handle)
 
 
 def issue_single(handle: Handle) -> int:
-    return issue(_Single(handle))
+    """Likewise for a group of one, whose result is not in a tuple."""
+    return handles.issue_single(handle)
 
 
 def issue_mapped(handle: Handle, function: Callable[..., list[Any]]) -> int:
@@ -82,7 +77,8 @@ def poll(handle: int) -> bool:
 
     Raises ValueError for a handle that is unknown or spent.
     """
-    pending = job.connected().handles.get(handle)
+    job.connected()
+    pending: Handle | None = handles.find(handle)
     if pending is None:
         raise ValueError(f"Handle {handle!r} was not created or has been synchronized already.")
     return pending.poll()
@@ -91,17 +87,7 @@ def poll(handle: int) -> bool:
 def synchronize(handle: int) -> Any:
     """Waits for the async op of `handle`, and returns its result or raises its error.
 
-    As in Horovod, a spent handle gives None. Raises TypeError for anything but a handle.
+    If a signal handler's exception ends the wait, the op goes on, and may be waited for again. As
+    in Horovod, a spent handle gives None. Raises TypeError for anything but a handle.
     """
-    if not isinstance(handle, int):
-        raise TypeError(f"synchronize takes the handle of an async op, not {handle!r}.")
-    handles = job.connected().handles
-    pending = handles.get(handle)
-    if pending is None:
-        return None
-    try:
-        result = pending.wait()
-    finally:
-        if pending.poll():  # else a signal cut the wait short, and the caller may try again
-            handles.pop(handle, None)
-    return tuple(result) if isinstance(result, list) else result
+    return handles.collect(handle)

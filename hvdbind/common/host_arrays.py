@@ -11,32 +11,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdbind.contract.framework import Shape, Tensor
+from hvdbind import _native
+from hvdbind.contract.framework import Framework, Shape, Spec, Tensor
 
 ALIGNMENT = 64  # with less, TensorFlow aborts the process and JAX makes a copy
 
 Array = NDArray[Any]
 
 
-class HostArrays:
-    """The Framework interface, but for `name` and `describe`."""
-
+class HostArrays(Framework):
     def stage(self, tensor: Tensor) -> Array:
         return np.asarray(tensor, order="C")  # which shares a CPU tensor's memory
 
     def allocate(self, like: Array, shape: Shape) -> Array:
-        nbytes = prod(shape) * like.itemsize
-        memory = np.empty(nbytes + ALIGNMENT, np.uint8)
-        return np.ndarray(shape, like.dtype, memory, -memory.ctypes.data % ALIGNMENT)
+        return _aligned(shape, like.dtype)
+
+    def empty(self, spec: Spec) -> Array:
+        return _aligned(spec.shape, np.dtype(spec.dtype))
 
     def address(self, staged: Array) -> int:
-        return staged.ctypes.data
-
-    def deliver(self, staged: Array, original: Tensor, in_place: bool) -> Array:
-        return staged
-
-    def from_numpy(self, array: Array) -> Array:
-        return array
+        return _native.array_address(staged)
 
     def to_numpy(self, tensor: Tensor) -> Array:
         return np.asarray(tensor)
+
+
+def _aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
+    memory = np.empty(prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -_native.array_address(memory) % ALIGNMENT)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Callable
 
+from hvdbind import _native
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.launch import ALONE
-from hvdbind.contract.engine import Engine, Handle, Members, Plan
+from hvdbind.contract.engine import Engine, Handle, Members
 from hvdbind.contract.errors import HorovodInternalError
 
 MOST_PLANS = 1024
@@ -22,14 +21,13 @@ class Job:
         self.engine = engine
         self.place = engine.place
         self.process_sets: dict[int, Members] = {}
-        self.handles: dict[int, Handle] = {}
-        self.plans: dict[Hashable, Plan] = {}  # by the arguments that they were checked for
-        self._planned_tensors = 0
+        self.interrupted: dict[Hashable, Handle] = {}  # the messages whose `recv` was
+        self._plans = self._planned_tensors = 0
         self.name_claims: dict[str, list[object]] = {}
         self.backlogs: set[Callable[[], None]] = set()
         self.inherited = False  # true in a rank's child process, which must leave the engine alone
         self.epoch = 0  # the number of joins so far
-        self._counts: dict[Hashable, Iterator[int]] = defaultdict(itertools.count)
+        self._names: dict[Hashable, _native.Names] = {}
         self._began_alone = self.place.size == 1 and settings.launch() == ALONE
 
     def check_launch(self) -> None:
@@ -51,30 +49,35 @@ class Job:
         self.engine.drain()
         self.flush()
 
-    def remember(self, form: Hashable, plan: Plan, tensors: int) -> None:
+    def remember(self, form: bytes, channel: object, tensors: int, plan: _native.Plan) -> None:
         """Each rank may forget plans whenever it likes, as their ids hold no state."""
-        if len(self.plans) >= MOST_PLANS or self._planned_tensors >= MOST_PLANNED_TENSORS:
-            self.plans.clear()
-            self._planned_tensors = 0
-        self.plans[form] = plan
+        dispatcher.remember(form, plan, channel)
+        self._plans += 1
         self._planned_tensors += tensors
+        if self._plans > MOST_PLANS or self._planned_tensors - tensors > MOST_PLANNED_TENSORS:
+            self.forget_plans()
 
-    def next_name(self, members: Members) -> str:
-        """A name for an unnamed op. Each set counts its own, as non-members miss them."""
-        return f"noname.{self.epoch}.{next(self._counts[members.ranks])}"
+    def forget_plans(self) -> None:
+        dispatcher.forget()
+        self._plans = self._planned_tensors = 0
 
-    def next_number(self, series: str) -> int:
-        return next(self._counts[series])
+    def names(self, series: Hashable, prefix: str, suffix: str = "") -> _native.Names:
+        return self._names.get(series) or self._names.setdefault(
+            series, _native.Names(prefix, suffix)
+        )
 
     def begin_epoch(self) -> None:
         """Brings the counts back in step after a join, before which some ranks did more."""
         self.epoch += 1
-        self._counts.clear()
+        self._names.clear()
+        self.forget_plans()
 
 
 running: Job | None = None
 # Each waits for the ops that a framework has queued, and that will take their turn when they run.
 queues: list[Callable[[], None]] = []
+# It has plans only while this process is in a job, so an op that finds one needs no other check.
+dispatcher = _native.Dispatcher(queues)
 
 
 def current() -> Job:
@@ -104,9 +107,25 @@ def in_order() -> Job:
     return job
 
 
+def _answer_for_unknown(handle: object) -> None:
+    if not isinstance(handle, int):
+        raise TypeError(f"synchronize takes the handle of an async op, not {handle!r}.")
+    connected()
+
+
+handles = _native.Handles(_answer_for_unknown)
+
+
+def forget_ops() -> None:
+    """For a process that may no longer take part in the job's collectives."""
+    dispatcher.forget()
+    handles.clear()
+
+
 def _disown() -> None:
     if running:
         running.inherited = True
+        forget_ops()
 
 
 os.register_at_fork(after_in_child=_disown)

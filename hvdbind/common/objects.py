@@ -18,9 +18,10 @@ from numpy.typing import NDArray
 from hvdbind.common import job, validation
 from hvdbind.common.collectives import Call, run
 from hvdbind.common.process_sets import ProcessSet, own_members
-from hvdbind.contract.errors import HorovodInternalError, name_ranks
+from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Framework
 from hvdbind.contract.ops import ALLGATHER, BROADCAST
+from hvdbind.contract.ranks import name_ranks
 
 UNPICKLABLE = -1  # sent in place of a length, so that the peers fail too and do not wait
 SIGNATURE_BYTES = 32
@@ -92,4 +93,6 @@ def _check_pickled(senders: list[int], lengths: NDArray[Any]) -> None:
 
 def _exchange(framework: Framework, call: Call, part: str, array: NDArray[Any]) -> NDArray[Any]:
     call = call._replace(name=call.name and f"{call.name}.{part}")
-    return np.asarray(framework.to_numpy(run(framework, call, [framework.from_numpy(array)])[0]))
+    in_place = call.kind == BROADCAST  # since the array is ours, and may be large
+    (result,) = run(framework, call, [framework.from_numpy(array)], in_place)
+    return np.asarray(framework.to_numpy(result))

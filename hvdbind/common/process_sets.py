@@ -212,7 +212,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     members = members_of(process_set)
     current.engine.remove_process_set(members)
     del current.process_sets[members.id]
-    current.plans.clear()
+    current.forget_plans()
     for other in [process_set, *_registered]:
         if other.process_set_id == members.id:
             other.process_set_id = None

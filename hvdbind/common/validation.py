@@ -36,6 +36,11 @@ def is_empty(group: Any) -> bool:
     return isinstance(group, (list, tuple)) and not group
 
 
+def check_name(name: Any) -> None:
+    if not (name is None or isinstance(name, str)):
+        raise TypeError(f"name must be a string or None, not {name!r}.")
+
+
 def check_dtypes(specs: Sequence[Spec]) -> None:
     for dtype, _, _ in specs:
         if dtype not in ITEM_BYTES:
@@ -80,6 +85,18 @@ def parse_root(root_rank: Any, members: Members) -> int:
             f"{list(members.ranks)}."
         )
     return root
+
+
+def parse_peer(argument: str, value: Any, members: Members, rank: int) -> int:
+    try:
+        peer = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{argument} must be an integer, not {value!r}.") from None
+    if peer not in members.ranks or peer == rank:
+        raise ValueError(
+            f"{argument} must be another of the global ranks {list(members.ranks)}, not {peer}."
+        )
+    return peer
 
 
 def parse_splits(splits: Any, rows: int, members: Members) -> tuple[int, ...]:

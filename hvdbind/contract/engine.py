@@ -6,12 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Callable, NamedTuple, Protocol
 
 from hvdbind.contract.framework import Framework, Spec, Tensor
+from hvdbind.contract.ops import Sum
 
 UNREGISTERED = -1  # the id of members that form no process set, which only the native engine takes
-EQUAL_ROWS = "equal rows"  # a hint, which makes it a mismatch if an allgather's rows differ
-# An async op may end before the program's next line. Horovod's cannot, so it refuses a duplicate
-# there. A name thus stays taken for this long, unless the program waits or sees an op end.
-NAME_TAKEN_SECONDS = 0.05
+RESULT_ROWS = "result rows"  # a hint: the rows that the caller expects of an alltoall
 
 
 class Place(NamedTuple):
@@ -55,18 +53,18 @@ class Submission(NamedTuple):
     members: Members
     name: str
     named: bool  # False if the name was made up from a count
-    tensors: Sequence[Tensor]
-    specs: tuple[Spec, ...]
-    in_place: bool
-    op: int
-    prescale: float
-    postscale: float
-    root: int
-    splits: tuple[int, ...]
-    hints: Mapping[str, Any]  # what only one framework's code understands, such as a priority
-    purpose: str = ""  # the op that this one carries out, if it is another, such as a gather
+    tensors: Sequence[Tensor] = ()  # none on a rank that only receives
+    specs: tuple[Spec, ...] = ()
+    in_place: bool = False
+    op: int = Sum
+    prescale: float = 1.0
+    postscale: float = 1.0
+    root: int = 0  # or a message's sender
+    splits: tuple[int, ...] = ()
+    hints: Mapping[str, Any] = {}  # what only some code understands, such as MXNet's priority
     structure: str = ""  # how the tensors are nested, which the ranks must agree on
     flag: bool | None = None  # this rank's own. With one, the op has a FlaggedHandle
+    same_shapes: bool = False  # all members of an allgather or a message have this tensor's shape
 
 
 class Handle(Protocol):
@@ -84,16 +82,8 @@ class NotifyingHandle(Handle, Protocol):
 
 
 class FlaggedHandle(Handle, Protocol):
-    is_flagged: bool  # after `wait`, whether any member's flag was true
-
-
-class Plan(Protocol):
-    """A submission, apart from its tensors and its name. Any number of ops may start from it."""
-
-    members: Members
-
-    def start(self, tensors: Sequence[Tensor], name: str, blocking: bool) -> Handle:
-        """`blocking` promises that the caller waits at once."""
+    def is_flagged(self) -> bool:
+        """After `wait`: whether any member's flag was true."""
 
 
 class Engine(Protocol):
@@ -102,7 +92,10 @@ class Engine(Protocol):
     in_shared_memory: bool  # so that communicating takes a core, and never waits for a network
     secret: str  # that only the job's ranks know. Empty if it has none, as in shared memory
 
-    def plan(self, submission: Submission) -> Plan: ...
+    def start(
+        self, submission: Submission, blocking: bool, keep: Callable[[Any], None] | None
+    ) -> Handle:
+        """`blocking` promises that the caller waits at once. `keep` takes the op's plan, if any."""
 
     def refuse(self, members: Members, kind: str | None, name: str, reason: str) -> None:
         """Tells the other members that this rank cannot submit an op. No `kind` means unnamed."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 
 class HorovodInternalError(RuntimeError):
     """A collective failed: the ranks disagreed, or one that it needs is gone."""
@@ -32,9 +30,3 @@ class HorovodVersionMismatchError(ImportError):
         self.name = name
         self.version = version
         self.installed_version = installed_version
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """'rank 1' or 'ranks 0, 2', for messages."""
-    numbers = [str(rank) for rank in sorted(ranks)]
-    return f"rank{'s' if len(numbers) > 1 else ''} {', '.join(numbers)}"

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Protocol
+from math import prod
+from typing import Any, NamedTuple
+
+from hvdbind.contract.ops import ITEM_BYTES
 
 Tensor = Any
 Shape = tuple[int, ...]
@@ -13,6 +16,13 @@ class Spec(NamedTuple):
     shape: Shape
     device: str  # its kind, such as "cpu"
 
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * ITEM_BYTES[self.dtype]
+
+    def with_rows(self, rows: int) -> Spec:
+        return Spec(self.dtype, (rows, *self.shape[1:]), self.device)
+
 
 class Extent(NamedTuple):
     """The addresses from a tensor's first byte to just past its last, gaps included."""
@@ -21,30 +31,65 @@ class Extent(NamedTuple):
     end: int
 
 
-class Framework(Protocol):
-    name: str
+class Location(NamedTuple):
+    """Where the core finds a tensor's values, so that it needs no Python to read or write them."""
+
+    view: Tensor  # which keeps that memory, whatever the program does to the tensor
+    address: int  # of the first element
+    axes: list[tuple[int, int]] | None  # each length and stride in bytes, unless it is contiguous
+    storage: tuple[int, int] | None  # where a storage that can move has its address and its size
+
+
+class Framework:
+    """An adapter for a framework whose own scheduler keeps apart the ops that share memory."""
+
+    name = ""
+    reader: Any = None  # a `_native.TorchReader`, which does the work of these methods faster
+    allocates_once = False  # so that a result may not be allocated before its shape is known
 
     def describe(self, tensor: Tensor, in_place: bool) -> Spec:
         """Raises TypeError or ValueError for anything that a collective cannot take."""
+        raise NotImplementedError
 
     def stage(self, tensor: Tensor) -> Tensor:
         """The values in contiguous host memory: the tensor itself if it qualifies."""
+        return tensor
 
     def allocate(self, like: Tensor, shape: Shape) -> Tensor:
-        """Uninitialised memory of the same kind as a staged tensor."""
+        """Uninitialised host memory for the result of a staged tensor."""
+        raise NotImplementedError
 
-    def address(self, staged: Tensor) -> int: ...
+    def empty(self, spec: Spec) -> Tensor:
+        """Uninitialised memory, on the current device of that kind where the framework has any."""
+        raise NotImplementedError
+
+    def address(self, staged: Tensor) -> int:
+        raise NotImplementedError
 
     def deliver(self, staged: Tensor, original: Tensor, in_place: bool) -> Tensor:
         """A staged result as the caller wants it: in `original`, or on its device."""
+        return staged
 
-    def from_numpy(self, array: Any) -> Tensor: ...
+    def from_numpy(self, array: Any) -> Tensor:
+        return array
 
-    def to_numpy(self, tensor: Tensor) -> Any: ...
+    def to_numpy(self, tensor: Tensor) -> Any:
+        return tensor
 
 
-class UnscheduledFramework(Framework, Protocol):
-    """One with no scheduler of its own to keep apart the ops that share memory."""
+class UnscheduledFramework(Framework):
+    """One that leaves it to the engine to keep such ops apart."""
 
     def extent(self, tensor: Tensor) -> Extent:
         """Raises ValueError for a tensor that reaches past its memory."""
+        raise NotImplementedError
+
+    def locate(self, tensor: Tensor) -> Location | None:
+        """None if the values must be staged, as on a GPU. It raises as `extent` does."""
+        raise NotImplementedError
+
+    def can_use_cuda(self) -> bool:
+        return False
+
+    def is_using_cuda(self) -> bool:
+        return False

@@ -1,6 +1,6 @@
 """The vocabulary of collectives: their kinds, reduce ops and dtypes."""
 
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 ALLREDUCE: Final = "allreduce"
 ALLGATHER: Final = "allgather"
@@ -8,11 +8,15 @@ ALLTOALL: Final = "alltoall"
 BARRIER: Final = "barrier"
 BROADCAST: Final = "broadcast"
 REDUCESCATTER: Final = "reducescatter"
-# Ops that are built from those, each as the `purpose` of a submission.
+# Those that Horovod lacks.
 GATHER: Final = "gather"
 REDUCE: Final = "reduce"
 SCATTER: Final = "scatter"
 SEND: Final = "send"
+RECV: Final = "recv"  # only in a Call: to an engine, both ends of a message are one send
+# What all ranks do together, with no tensors.
+JOIN: Final = "join"
+CHANGE_SETS: Final = "change of process sets"
 
 # Horovod's numbers, which programs store in their configurations.
 Average: Final = 0
@@ -43,6 +47,16 @@ OPS_OF: Final = {
     **dict.fromkeys(COMPLEX, (Average, Sum, Product)),
     "bool": (Sum, Min, Max, Product),
 }
+
+
+class Reduction(NamedTuple):
+    """The result is postscale * op(prescale * each input) / divisor."""
+
+    dtype: str
+    op: int
+    prescale: float = 1.0
+    postscale: float = 1.0
+    divisor: int = 1
 
 
 def scattered_rows(rows: Any, member: int, members: int) -> Any:

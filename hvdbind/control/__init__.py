@@ -1,1 +1,1 @@
-"""The log in which ranks agree on ops, and the detection of ranks that fail."""
+"""The processes that a job across hosts has beside its ranks: the coordinator and the relays."""

@@ -12,7 +12,6 @@ from contextlib import ExitStack, suppress
 NONCE_BYTES = PROOF_BYTES = 32
 HANDSHAKE_SECONDS = 10
 LENGTH = struct.Struct("!I")
-READ_BYTES = 256 << 10
 DEAD_LINK = "Its host is down, or the link was dead for longer than HOROVOD_GLOO_TIMEOUT_SECONDS."
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -99,52 +98,6 @@ def watch_link(connection: socket.socket, seconds: float) -> None:
     keep_alive(connection, seconds)
     milliseconds = int(min(seconds * 1000, 2**31 - 1))
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
-
-
-class Link:
-    """Frames over a socket, with no call that blocks."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
-        self.unsent = bytearray()
-        self._received = bytearray()
-        self._scratch = memoryview(bytearray(READ_BYTES))
-        self._error: OSError | None = None
-        connection.setblocking(False)
-
-    def send(self, body: bytes) -> None:
-        self.unsent += LENGTH.pack(len(body))
-        self.unsent += body
-
-    def flush(self) -> None:
-        try:
-            del self.unsent[: self.socket.send(self.unsent, socket.MSG_NOSIGNAL)]
-        except BlockingIOError:
-            pass
-        except OSError as error:  # `receive` tells of it, after the peer's last words
-            self._error = self._error or error
-            self.unsent.clear()
-
-    def is_backed_up(self) -> bool:
-        return bool(self.unsent)
-
-    def receive(self) -> list[bytes]:
-        """Raises OSError once the connection has ended."""
-        try:
-            count = self.socket.recv_into(self._scratch)
-        except BlockingIOError:
-            return []
-        if not count:
-            raise self._error or ConnectionResetError
-        data, frames = self._received, []
-        data += self._scratch[:count]
-        while len(data) >= LENGTH.size:
-            (length,) = LENGTH.unpack_from(data)
-            if len(data) < (end := LENGTH.size + length):
-                break
-            frames.append(bytes(data[LENGTH.size : end]))
-            del data[:end]
-        return frames
 
 
 def close(connection: socket.socket) -> None:

@@ -124,6 +124,7 @@ class Store:
         self.entries: dict[str, Any] = {}
         self.gone: list[int] = []  # in order of going
         self.on_entry: Callable[[int, str], None] = lambda sender, key: None
+        self.on_departure: Callable[[int], None] = lambda rank: None
         self.failure: str | None = None
         self._connection = connection
         self._news = threading.Condition()
@@ -140,6 +141,7 @@ class Store:
                 self.on_entry(sender, key)
             else:
                 self.gone.append(sender)
+                self.on_departure(sender)
             self._wake()
         self.failure = self.failure or self._explain_loss()
         self._wake()

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from hvdbind.common.directed_api import NO_GRADIENT_OF_A_MESSAGE, Backward, DirectedOps
+from hvdbind.common.directed import NO_GRADIENT_OF_A_MESSAGE, Backward, DirectedOps
 from hvdbind.contract.framework import Tensor
 from hvdbind.jax.adapter import JAX, as_array, to_devices
 from hvdbind.jax.internals import is_tracing

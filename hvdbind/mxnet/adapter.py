@@ -11,11 +11,11 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from hvdbind.contract.framework import Shape, Spec, Tensor
+from hvdbind.contract.framework import Framework, Shape, Spec, Tensor
 from hvdbind.mxnet import c_api
 
 
-class MXNet:
+class MXNet(Framework):
     """`stage` and `deliver` have nothing to do: scheduling.py makes copies as ops of MXNet's."""
 
     name = "mxnet"
@@ -37,18 +37,15 @@ class MXNet:
             dtype.names[0] if dtype.names else dtype.name, tensor.shape, tensor.ctx.device_type
         )
 
-    def stage(self, tensor: Tensor) -> Tensor:
-        return tensor
-
     def allocate(self, like: Tensor, shape: Shape) -> Tensor:
         made = next(self._outputs, None)
         return empty(like, shape) if made is None else made
 
+    def empty(self, spec: Spec) -> Tensor:
+        return empty(mx.nd.empty(1, mx.cpu(), spec.dtype), spec.shape)
+
     def address(self, staged: Tensor) -> int:
         return c_api.address_of(staged) if prod(staged.shape) else 0
-
-    def deliver(self, staged: Tensor, original: Tensor, in_place: bool) -> Tensor:
-        return staged
 
     def from_numpy(self, array: Any) -> Tensor:
         """Without an op, which the engine's thread could not wait for."""

@@ -8,7 +8,8 @@ from typing import Any
 
 import mxnet as mx
 
-from hvdbind.common.directed_api import Backward, DirectedOps
+from hvdbind.common.directed import Backward, DirectedOps
+from hvdbind.contract.engine import Handle
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Tensor
 from hvdbind.mxnet import names
@@ -34,6 +35,10 @@ class _MXNetOps(DirectedOps[Tensor]):
 
     def _track(self, result: Tensor, tensor: Any, wanted: bool, backward: Backward) -> Tensor:
         return refuse_gradient(result, tensor) if isinstance(tensor, mx.nd.NDArray) else result
+
+    def _wait(self, handle: Handle) -> list[Any]:
+        with self._errors():
+            return handle.wait()
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

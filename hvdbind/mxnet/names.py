@@ -10,7 +10,7 @@ import functools
 import time
 from typing import Any, Callable, TypeVar, cast
 
-from hvdbind.contract.engine import NAME_TAKEN_SECONDS
+from hvdbind._native import NAME_TAKEN_SECONDS
 from hvdbind.mxnet import c_api
 
 Key = tuple[int, str, str]  # the process set, the kind of op and the name

@@ -12,7 +12,7 @@ require("numpy")
 from hvdbind.common import *
 from hvdbind.common.api import Collectives
 from hvdbind.common.collectives import join
-from hvdbind.common.directed_api import DirectedOps
+from hvdbind.common.directed import DirectedOps
 from hvdbind.common.handles import poll, synchronize
 from hvdbind.numpy import elastic
 from hvdbind.numpy.adapter import NUMPY

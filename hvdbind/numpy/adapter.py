@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdbind.contract.framework import Extent, Shape, Spec
+from hvdbind import _native
+from hvdbind.contract.framework import Extent, Location, Shape, Spec, UnscheduledFramework
 
 Array = NDArray[Any]
 
@@ -18,7 +19,7 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
     return dtype.name
 
 
-class NumPy:
+class NumPy(UnscheduledFramework):
     name = "numpy"
 
     def describe(self, tensor: Array, in_place: bool) -> Spec:
@@ -42,8 +43,19 @@ class NumPy:
     def allocate(self, like: Array, shape: Shape) -> Array:
         return np.empty(shape, like.dtype)
 
+    def empty(self, spec: Spec) -> Array:
+        return np.empty(spec.shape, spec.dtype)
+
     def address(self, staged: Array) -> int:
-        return staged.ctypes.data
+        return _native.array_address(staged)
+
+    def locate(self, tensor: Array) -> Location | None:
+        if not tensor.dtype.isnative:
+            return None
+        view = tensor if isinstance(tensor, np.ndarray) else np.asarray(tensor)
+        is_plain = view.flags.c_contiguous and view.flags.aligned
+        axes = None if is_plain else list(zip(view.shape, view.strides))
+        return Location(view, _native.array_address(view), axes, None)
 
     def extent(self, tensor: Array) -> Extent:
         if not (isinstance(tensor, np.ndarray) and tensor.size):
@@ -62,12 +74,6 @@ class NumPy:
         if staged is not original:
             original[...] = staged
         return original
-
-    def from_numpy(self, array: Array) -> Array:
-        return array
-
-    def to_numpy(self, tensor: Array) -> Array:
-        return tensor
 
 
 NUMPY = NumPy()

@@ -6,7 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdbind.common.directed_api import NO_GRADIENT_OF_A_MESSAGE, Backward, DirectedOps
+from hvdbind.common.directed import NO_GRADIENT_OF_A_MESSAGE, Backward, DirectedOps
+from hvdbind.contract.engine import Handle
 from hvdbind.contract.framework import Tensor
 from hvdbind.tensorflow.adapter import TENSORFLOW, to_tensor
 from hvdbind.tensorflow.errors import as_tensorflow_errors
@@ -24,6 +25,10 @@ class _TensorFlowOps(DirectedOps[Tensor]):
                 "graph, or use allreduce, allgather, broadcast or alltoall in it."
             )
         return None if tensor is None else as_tensors([tensor])[0]
+
+    def _wait(self, handle: Handle) -> list[Any]:
+        with as_tensorflow_errors():
+            return handle.wait()
 
     def _give(self, result: Any, like: Any) -> Tensor:
         return to_tensor(result)

@@ -19,8 +19,7 @@ def start(
 ) -> Handle:
     """`into` has the variables to assign the results to. They may share memory, so no op writes."""
     with as_tensorflow_errors():
-        request = collectives.prepare(TENSORFLOW, call, tensors)
-        handle = collectives.submit(request, blocking)
+        handle = collectives.start(TENSORFLOW, call, tensors, False, blocking)
     return Collecting(handle, partial(_collect, into), as_tensorflow_errors)
 
 

@@ -11,7 +11,7 @@ import threading
 from array import array
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any, Callable, NamedTuple, cast
+from typing import Callable, NamedTuple, cast
 
 import tensorflow as tf
 
@@ -19,13 +19,12 @@ from hvdbind.common import collectives
 from hvdbind.common.collectives import Call
 from hvdbind.common.process_sets import ProcessSet, restore_set
 from hvdbind.contract.engine import NotifyingHandle
-from hvdbind.contract.framework import Shape, Spec
-from hvdbind.contract.ops import ALLTOALL, BARRIER
+from hvdbind.contract.framework import Framework, Shape, Spec
+from hvdbind.contract.ops import ALLTOALL, BARRIER, JOIN
 from hvdbind.tensorflow import c_api
 from hvdbind.tensorflow.c_api import Buffer, Run
 
 OP_TYPE = "HvdbindCollective"
-JOIN = "join"
 
 
 class Instruction(NamedTuple):
@@ -48,34 +47,29 @@ class Instruction(NamedTuple):
         return list(json.dumps(self).encode())
 
 
-class _Buffers:
-    """The Framework interface over one run's memory."""
+class _Operand(NamedTuple):
+    """An input or a result, with the run that owns its memory."""
 
+    run: Run
+    buffer: Buffer
+
+
+class _Operands(Framework):
     name = "tensorflow"
+    allocates_once = True
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def describe(self, tensor: _Operand, in_place: bool) -> Spec:
+        return Spec(tensor.buffer.dtype.name, tensor.buffer.shape, "cpu")
 
-    def describe(self, tensor: Buffer, in_place: bool) -> Spec:
-        return Spec(tensor.dtype.name, tensor.shape, "cpu")
+    def allocate(self, like: _Operand, shape: Shape) -> _Operand:
+        run, buffer = like
+        return _Operand(run, run.allocate(buffer.position, buffer.dtype, shape))
 
-    def stage(self, tensor: Buffer) -> Buffer:
-        return tensor
+    def address(self, staged: _Operand) -> int:
+        return staged.buffer.address
 
-    def allocate(self, like: Buffer, shape: Shape) -> Buffer:
-        return self._run.allocate(like.position, like.dtype, shape)
 
-    def address(self, staged: Buffer) -> int:
-        return staged.address
-
-    def deliver(self, staged: Buffer, original: Buffer, in_place: bool) -> Buffer:
-        return staged
-
-    def from_numpy(self, array: Any) -> Any:
-        return array
-
-    def to_numpy(self, tensor: Any) -> Any:
-        return tensor
+_OPERANDS = _Operands()
 
 
 @lru_cache(maxsize=4096)
@@ -94,21 +88,21 @@ def _begin(run: Run) -> None:
     count = run.output_count - 1
     call, per_iteration = _decode(run.input(count).read())
     if call.kind in (JOIN, BARRIER):
-        threading.Thread(target=_end, args=(run, partial(_meet, run, call)), daemon=True).start()
+        threading.Thread(target=_end, args=(run, partial(_meet, call)), daemon=True).start()
         return
     if per_iteration and run.iteration() > 0:
         call = call._replace(name=f"{call.name}.iteration.{run.iteration()}")
     if call.kind == ALLTOALL:
         call = call._replace(splits=array("q", run.input(count + 1).read()))
-    inputs = [run.input(position) for position in range(count)]
-    handle = cast(NotifyingHandle, collectives.start(_Buffers(run), call, inputs))
+    inputs = [_Operand(run, run.input(position)) for position in range(count)]
+    handle = cast(NotifyingHandle, collectives.start(_OPERANDS, call, inputs))
     handle.when_done(partial(_end, run, lambda: next(iter(handle.wait()[count:]), ())))
 
 
-def _meet(run: Run, call: Call) -> Sequence[int]:
+def _meet(call: Call) -> Sequence[int]:
     if call.kind == JOIN:
         return [collectives.join()]
-    return collectives.run(_Buffers(run), call, ())
+    return collectives.run(_OPERANDS, call, [])
 
 
 def _end(run: Run, counts: Callable[[], Sequence[int]]) -> None:

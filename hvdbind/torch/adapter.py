@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
+from collections.abc import Sequence
 from functools import cache
 from math import prod
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
 from hvdbind import _native
-from hvdbind.contract.framework import Extent, Shape, Spec
+from hvdbind.contract.framework import Extent, Location, Shape, Spec, UnscheduledFramework
 from hvdbind.torch.recycling import large_empty
 
 LARGE_BYTES = 8 << 20
+STORAGE_WORDS = 10  # in which a storage has its address and its size, in every known torch
 
 _new = tuple.__new__  # as a record's own constructor, at a third of the cost
 
@@ -23,8 +26,47 @@ def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-class Torch:
+def _find_storage_offsets() -> tuple[int, int] | None:
+    """Where torch's own record of a storage has its address and its size.
+
+    The core reads those two words to see, without the GIL, that a storage in flight has been moved
+    or resized. If they cannot be found, every tensor is staged in Python instead.
+    """
+    probe = torch.frombuffer(bytearray(12_345), dtype=torch.uint8)
+    storage = probe.untyped_storage()
+    words = list((ctypes.c_size_t * STORAGE_WORDS).from_address(storage._cdata))
+    wanted = storage.data_ptr(), storage.nbytes()
+    if any(words.count(value) != 1 for value in wanted):
+        return None
+    address, size = (words.index(value) * ctypes.sizeof(ctypes.c_size_t) for value in wanted)
+    return address, size
+
+
+def _note_writes(tensors: Sequence[Tensor]) -> None:
+    """Autograd cannot see a raw write."""
+    for tensor in tensors:
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+
+def _quickest_way_to_note_writes() -> Callable[[Any], None]:
+    """From torch 2.5 on, the function behind `increment_version` does all of that by itself."""
+    try:
+        torch._C._increment_version([])
+    except (TypeError, AttributeError):
+        return _note_writes
+    return torch._C._increment_version
+
+
+_STORAGE_OFFSETS = _find_storage_offsets()
+
+
+class Torch(UnscheduledFramework):
     name = "torch"
+    reader = _STORAGE_OFFSETS and _native.TorchReader(
+        [Tensor, torch.nn.Parameter], [torch.complex64, torch.complex128],
+        _quickest_way_to_note_writes(), LARGE_BYTES, _STORAGE_OFFSETS,
+    )  # fmt: skip
 
     def describe(self, tensor: Tensor, in_place: bool) -> Spec:
         if not isinstance(tensor, Tensor):
@@ -50,10 +92,13 @@ class Torch:
         return self.allocate(tensor, tensor.shape).copy_(tensor.detach())
 
     def allocate(self, like: Tensor, shape: Shape) -> Tensor:
-        dtype = like.dtype
-        if (nbytes := prod(shape) * dtype.itemsize) >= LARGE_BYTES:
-            return large_empty(shape, dtype, nbytes)
-        return torch.empty(shape, dtype=dtype, device="cpu")
+        return _host_empty(shape, like.dtype)
+
+    def empty(self, spec: Spec) -> Tensor:
+        dtype = getattr(torch, spec.dtype)
+        if spec.device == "cpu":
+            return _host_empty(spec.shape, dtype)
+        return torch.empty(spec.shape, dtype=dtype, device=spec.device)
 
     def address(self, staged: Tensor) -> int:
         return staged.data_ptr()
@@ -68,6 +113,21 @@ class Torch:
             raise ValueError("This tensor's storage has been made too small for it.")
         return _new(Extent, (start, start + nbytes))
 
+    def locate(self, tensor: Tensor) -> Location | None:
+        if not (_STORAGE_OFFSETS and tensor.is_cpu) or tensor.is_conj() or tensor.is_neg():
+            return None
+        view, axes = tensor.data, None
+        if not view.is_contiguous():
+            axes = [(n, step * view.element_size()) for n, step in zip(view.shape, view.stride())]
+        record, (address, size) = view.untyped_storage()._cdata, _STORAGE_OFFSETS
+        return Location(view, self.extent(view).start, axes, (record + address, record + size))
+
+    def can_use_cuda(self) -> bool:
+        return torch.backends.cuda.is_built() or self.is_using_cuda()
+
+    def is_using_cuda(self) -> bool:
+        return torch.cuda.is_initialized()
+
     def deliver(self, staged: Tensor, original: Tensor, in_place: bool) -> Tensor:
         if not in_place:
             return (
@@ -79,8 +139,8 @@ class Torch:
             # The mode is per thread, and this may not be the thread that made the tensor.
             with torch.inference_mode(original.is_inference()):
                 original.detach().copy_(staged, non_blocking=original.is_cuda)
-        elif not original.is_inference():
-            torch.autograd.graph.increment_version(original)  # autograd cannot see a raw write
+        else:
+            _note_writes([original])
         return original
 
     def from_numpy(self, array: Any) -> Tensor:
@@ -88,6 +148,12 @@ class Torch:
 
     def to_numpy(self, tensor: Tensor) -> Any:
         return tensor.numpy()
+
+
+def _host_empty(shape: Shape, dtype: torch.dtype) -> Tensor:
+    if (nbytes := prod(shape) * dtype.itemsize) >= LARGE_BYTES:
+        return large_empty(shape, dtype, nbytes)
+    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 def is_expanded(tensor: Tensor) -> bool:

@@ -2,35 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hvdbind.common import directed
-from hvdbind.common.directed_api import Backward, DirectedOps
-from hvdbind.contract.framework import Spec
+from hvdbind.common.directed import Backward, DirectedOps
 from hvdbind.torch import compiled, dynamo
 from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.autograd import Calculus
-
-
-class _Place(directed.Place):
-    def __init__(self) -> None:
-        super().__init__(TORCH)
-        # A rank that has not used CUDA yet is on the first card's default stream.
-        self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-
-    def entered(self) -> AbstractContextManager[object]:
-        return torch.cuda.stream(self._stream) if self._stream else nullcontext()
-
-    def empty(self, spec: Spec) -> Tensor:
-        dtype = getattr(torch, spec.dtype)
-        if spec.device == "cpu":
-            return TORCH.allocate(torch.empty(0, dtype=dtype), spec.shape)
-        device = self._stream.device if self._stream and spec.device == "cuda" else spec.device
-        return torch.empty(spec.shape, dtype=dtype, device=device)
 
 
 class _Tracked(torch.autograd.Function):
@@ -71,9 +51,6 @@ class _TorchOps(DirectedOps[Tensor]):
     def _take(self, tensor: Any) -> Any:
         compiled.refuse_tracing("send, recv, reduce, gather or scatter")
         return tensor
-
-    def _place(self) -> directed.Place:
-        return _Place()
 
     def _received(self, result: Tensor, wanted: bool) -> Tensor:
         message = super()._received(result, wanted)

@@ -21,7 +21,8 @@ from hvdbind import _native
 from hvdbind.bootstrap import settings
 from hvdbind.common import job
 from hvdbind.common.process_sets import ProcessSet, own_members
-from hvdbind.contract.errors import ReplicasDiffer, name_ranks
+from hvdbind.contract.errors import ReplicasDiffer
+from hvdbind.contract.ranks import name_ranks
 from hvdbind.training.drift import AddUp, Step, rounding_error
 
 LONGEST_INTERVAL = 64  # in steps, unless the weights are so large that the next limit is higher

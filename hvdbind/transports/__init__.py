@@ -1,1 +1,1 @@
-"""The collectives on the data of ops that are agreed. Each is imported only when a job uses it."""
+"""The libraries that carry large data for the core. Each is imported only when a job uses it."""

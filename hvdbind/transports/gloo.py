@@ -11,17 +11,16 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Callable
 
-from hvdbind import _native
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.torch_store import dist, torch
 from hvdbind.contract.errors import HorovodInternalError
-from hvdbind.transports.point_to_point import LibraryError, Part
+from hvdbind.transports.carrier import LibraryError, Part
 
 FOREVER = timedelta(days=365)  # a slow peer is for the engine to judge
 ABANDON_SECONDS = 0.2
 _DATA, _NEVER_SENT = 0, 1  # tags
 
-_groups: weakref.WeakSet[GlooPointToPoint] = weakref.WeakSet()
+_groups: weakref.WeakSet[GlooLibrary] = weakref.WeakSet()
 
 
 class _Store(dist.Store):
@@ -42,10 +41,8 @@ class _Store(dist.Store):
             self.get(key)
 
 
-class GlooPointToPoint:
+class GlooLibrary:
     """Gloo's waits cannot be polled or resumed, so a thread of our own sits in them."""
-
-    name = "gloo"
 
     def __init__(
         self, rank: int, size: int, address: str,
@@ -74,15 +71,15 @@ class GlooPointToPoint:
     def start(self, sends: list[Part], receives: list[Part]) -> None:
         try:
             for post, parts in [(self._group.recv, receives), (self._group.send, sends)]:
-                for peer, address, nbytes in parts:
-                    data = torch.frombuffer(_native.view(address, nbytes), dtype=torch.uint8)
+                for peer, memory in parts:
+                    data = torch.frombuffer(memory, dtype=torch.uint8)
                     self._unfinished.append(post([data], peer, _DATA))
         except RuntimeError as error:
             raise LibraryError(error) from None
         self._works.put(self._unfinished)
 
-    def start_sum(self, address: int, nbytes: int, dtype: str) -> None:
-        data = torch.frombuffer(_native.view(address, nbytes), dtype=getattr(torch, dtype))
+    def start_sum(self, memory: memoryview, dtype: str) -> None:
+        data = torch.frombuffer(memory, dtype=getattr(torch, dtype))
         options = dist.AllreduceOptions()
         options.timeout = FOREVER
         self._unfinished.append(self._group.allreduce([data], options))

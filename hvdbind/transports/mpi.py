@@ -8,9 +8,8 @@ from contextlib import suppress
 from itertools import repeat
 from typing import Any
 
-from hvdbind import _native
 from hvdbind.bootstrap.mpi import World, abort_at_exit
-from hvdbind.transports.point_to_point import LibraryError, Part
+from hvdbind.transports.carrier import LibraryError, Part
 
 SPIN_SECONDS = 0.02  # MPI moves data only while it is being called
 TESTS_IN_A_ROW = 32  # each of which may move only a few KiB
@@ -18,9 +17,7 @@ NAP_SECONDS = 0.0002
 DRAIN_SECONDS = 0.5
 
 
-class MpiPointToPoint:
-    name = "mpi"
-
+class MpiLibrary:
     def __init__(self, world: World) -> None:
         self._mpi, self._comm = world.mpi, world.communicator_for_data()
         self._receives: list[Any] = []
@@ -29,13 +26,10 @@ class MpiPointToPoint:
         self._comm.Set_errhandler(self._mpi.ERRORS_RETURN)
 
     def start(self, sends: list[Part], receives: list[Part]) -> None:
-        comm, view = self._comm, _native.view
         self._started = time.monotonic()
         try:
-            self._receives = [
-                comm.Irecv(view(at, nbytes), peer, 0) for peer, at, nbytes in receives
-            ]
-            self._requests = [comm.Isend(view(at, nbytes), peer, 0) for peer, at, nbytes in sends]
+            self._receives = [self._comm.Irecv(memory, peer, 0) for peer, memory in receives]
+            self._requests = [self._comm.Isend(memory, peer, 0) for peer, memory in sends]
         except self._mpi.Exception as error:
             raise LibraryError(error) from None
         finally:

@@ -1,30 +1,131 @@
-"""NCCL through torch.distributed, for CUDA tensors. The default process group is left alone."""
+"""NCCL, CUDA's streams and pinned memory, all through torch, whose default group is left alone."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import Any, Callable, cast
+from typing import Any, Callable, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.host import interfaces, is_loopback
-from hvdbind.contract.device import Card, StreamOrder
 from hvdbind.contract.errors import HorovodInternalError
-from hvdbind.contract.framework import Framework
-from hvdbind.contract.ops import FLOATS, Average, Sum
-from hvdbind.contract.transport import Reduction
+from hvdbind.contract.framework import Framework, Shape, Spec
+from hvdbind.contract.ops import FLOATS, Average, Reduction, Sum
 from hvdbind.control.daemon import endpoint_of, listen
 from hvdbind.control.links import split_endpoint
-from hvdbind.transports.cuda import CudaStreamOrder, PinnedStaging, on_stream
 
 dist: Any = torch.distributed
 
 NEVER = timedelta(days=365)  # the engine's watchdog applies the stall limits, and names the op
 MOST_PADDING = 2  # times the data, to which uneven shares may grow in order to make one call
+HIGH_PRIORITY = -1
+
+
+class Card(NamedTuple):
+    """The GPU that holds one rank's tensors of an op."""
+
+    id: str  # equal for ranks that share it
+    obstacle: str = ""  # why the tensors cannot go through NCCL
+
+
+class Event(Protocol):
+    """A point in a stream."""
+
+    def query(self) -> bool:
+        """Whether the GPU has passed it."""
+
+
+class StreamOrder:
+    """Orders one op's work against its caller's streams, and never makes the host wait.
+
+    With no tensors, as for a receiver, the op is on the caller's current card.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], describe: Callable[[torch.device], Card]) -> None:
+        if torch.cuda.is_current_stream_capturing():
+            raise ValueError(
+                "A collective cannot be captured in a CUDA graph, as the ranks agree on it on the "
+                "host. Call it between the graph's replays."
+            )
+        # They keep the memory, even if the caller's tensors give it up.
+        self.tensors: Sequence[Tensor] = [tensor.detach() for tensor in tensors]
+        cards = dict.fromkeys(tensor.device for tensor in tensors if tensor.is_cuda)
+        self.devices = list(cards) or [torch.cuda.current_stream().device]
+        self.card = describe(self.devices[0])
+        if len(self.devices) > 1 or not all(tensor.is_cuda for tensor in tensors):
+            self.card = self.card._replace(obstacle="one op has tensors on several devices")
+        self._latest: Sequence[Any] = self.mark()
+
+    @contextmanager
+    def stream(self) -> Iterator[None]:
+        """Work inside it follows what the caller had queued when it submitted the op."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))  # whichever thread gets here
+            for device, event in zip(self.devices, self._latest):
+                stream = _own_stream(device)
+                stream.wait_event(event)
+                _keep_for(stream, device, self.tensors)
+                stack.enter_context(_on_stream(device, stream))
+            yield
+            self._latest = self.mark()
+
+    def empty(self, spec: Spec) -> Tensor:
+        return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=self.devices[0])
+
+    def mark(self) -> Sequence[Event]:
+        """For use inside `stream`: the end of what has been queued so far, on each card."""
+        return [torch.cuda.current_stream(device).record_event() for device in self.devices]
+
+    def hand_back(self, results: Sequence[Tensor]) -> None:
+        """Makes the current streams follow that work."""
+        for device, event in zip(self.devices, self._latest):
+            stream = torch.cuda.current_stream(device)
+            stream.wait_event(event)
+            _keep_for(stream, device, results)
+
+
+@cache
+def _own_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device, priority=HIGH_PRIORITY)
+
+
+@contextmanager
+def _on_stream(device: torch.device, stream: Any) -> Iterator[None]:
+    """The device comes first, or a new thread would make a context on card 0 as it left."""
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        yield
+
+
+def _keep_for(stream: Any, device: torch.device, tensors: Sequence[Tensor]) -> None:
+    """torch reuses freed memory at once, as if only the stream that allocated it had used it."""
+    for tensor in tensors:
+        if tensor.is_cuda and tensor.device == device:
+            tensor.record_stream(stream)
+
+
+class PinnedStaging:
+    """torch's adapter with host memory that a GPU can reach while the host goes on."""
+
+    def __init__(self, adapter: Framework) -> None:
+        self._adapter = adapter
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._adapter, name)
+
+    def stage(self, tensor: Tensor) -> Any:
+        if not tensor.is_cuda:
+            return self._adapter.stage(tensor)
+        # torch would do this on the host, without waiting for the copy.
+        plain = tensor.resolve_conj().resolve_neg().contiguous()
+        return self.allocate(plain, plain.shape).copy_(plain, non_blocking=True)
+
+    def allocate(self, like: Tensor, shape: Shape) -> Tensor:
+        return torch.empty(shape, dtype=like.dtype, device="cpu", pin_memory=True)
 
 
 class Nccl:
@@ -38,11 +139,8 @@ class Nccl:
         name = getattr(properties, "uuid", f"{device} of rank {self._rank}")
         return Card(f"{name} {settings.nccl_host()}", _obstacle())
 
-    def staging(self, framework: Framework) -> Framework:
-        return cast(Framework, PinnedStaging(framework))
-
-    def stream_order(self, tensors: Sequence[Tensor]) -> CudaStreamOrder:
-        return CudaStreamOrder(tensors, self._card)
+    def stream_order(self, tensors: Sequence[Tensor]) -> StreamOrder:
+        return StreamOrder(tensors, self._card)
 
     def card_count(self) -> int:
         return torch.cuda.device_count()
@@ -53,14 +151,14 @@ class Nccl:
             return how.op in (Sum, Average)
         return how.dtype in ("int32", "int64") and how == Reduction(how.dtype, Sum)
 
-    def communicator(self, order: StreamOrder, member: int, members: int) -> NcclCommunicator:
+    def communicator(self, order: StreamOrder, member: int, members: int) -> Communicator:
         """Left to itself, NCCL may pick an interface that the peers cannot reach."""
         own = [
             name for name, at in interfaces().items() if at == self._address and not is_loopback(at)
         ]
         if names := settings.interfaces() or own:
             settings.suggest_nccl_interfaces(names)
-        return NcclCommunicator(order.tensors[0].device, self._address, member, members)
+        return Communicator(order.devices[0], self._address, member, members)
 
 
 def _obstacle() -> str:
@@ -71,19 +169,23 @@ def _obstacle() -> str:
     return ""
 
 
-class NcclCommunicator:
+class Communicator:
+    """The collectives among one group of GPUs. Each queues its work and returns its results."""
+
     def __init__(self, device: torch.device, address: str, me: int, members: int) -> None:
         self._device, self._address, self._me, self._members = device, address, me, members
         self._serving: dict[str, Any] = {}
         self._group: Any = None
 
     def listen(self) -> str:
+        """For the first member. Returns the address that all of them pass to `connect`."""
         listener = listen(self._address)
         endpoint = endpoint_of(listener)
         self._serving = {"is_master": True, "master_listen_fd": listener.detach()}
         return endpoint
 
     def connect(self, address: str) -> None:
+        """Blocks until a first collective has worked. It may block for ever."""
         store = dist.TCPStore(
             *split_endpoint(address), timeout=timedelta(seconds=settings.nccl_setup_seconds()),
             wait_for_workers=False, use_libuv=False, **self._serving,
@@ -91,7 +193,7 @@ class NcclCommunicator:
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = NEVER
         # Not on the ops' stream, which a first collective that hangs would block.
-        with on_stream(self._device, torch.cuda.Stream(self._device)):
+        with _on_stream(self._device, torch.cuda.Stream(self._device)):
             with settings.for_nccl_group():
                 self._group = dist.ProcessGroupNCCL(store, self._me, self._members, options)
             count = torch.ones(1, device=self._device)
@@ -100,9 +202,11 @@ class NcclCommunicator:
                 raise HorovodInternalError(f"NCCL counted {count.item()} of {self._members} ranks")
 
     def shut_down(self) -> None:
+        """For one with no work queued. It may wait for the other members."""
         self._end("shutdown", "_shutdown", "_abort")
 
     def abort(self) -> None:
+        """Ends the queued work. Its streams then go on with garbage, and so may the peers'."""
         self._end("abort", "_abort", "_shutdown")
 
     def _end(self, *methods: str) -> None:
@@ -122,6 +226,14 @@ class NcclCommunicator:
             _queue(self._group.allreduce, [_scale(fused, before)])
         parts = _scale(fused, after).view(-1).split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape).detach() for part, tensor in zip(parts, tensors)]
+
+    def reduce(self, tensor: Tensor, how: Reduction, root_index: int) -> Tensor:
+        """Only the root's result means anything."""
+        (before, after), total, options = _factors(how), _copy(tensor), dist.ReduceOptions()
+        options.rootRank = root_index
+        if total.numel():
+            _queue(self._group.reduce, [_scale(total, before)], options)
+        return _scale(total, after)
 
     def broadcast(self, tensor: Tensor, root_index: int, in_place: bool) -> Tensor:
         return self._spread(_writable(tensor, in_place), root_index)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from hvdbind import _native
 from hvdbind.common import job
-from hvdbind.contract.framework import Shape, Spec
+from hvdbind.contract.framework import Framework, Shape, Spec
 from hvdbind.contract.ops import ITEM_BYTES
 
 HUGE_PAGES_FROM_BYTES = 32 << 20  # from where the C library maps new memory for each allocation
@@ -41,16 +41,11 @@ class Operand(NamedTuple):
     result: Buffer
 
 
-class Operands:
-    """The Framework interface over them."""
-
+class Operands(Framework):
     name = "xla"
 
     def describe(self, tensor: Operand, in_place: bool) -> Spec:
         return Spec(tensor.source.dtype, tensor.source.shape, "cpu")
-
-    def stage(self, tensor: Operand) -> Operand:
-        return tensor
 
     def allocate(self, like: Operand, shape: Shape) -> Operand:
         """XLA's buffer, or memory of our own in two cases.
@@ -71,12 +66,6 @@ class Operands:
 
     def deliver(self, staged: Operand, original: Operand, in_place: bool) -> Buffer:
         return staged.result
-
-    def from_numpy(self, array: Any) -> Any:
-        return array
-
-    def to_numpy(self, tensor: Any) -> Any:
-        return tensor
 
 
 OPERANDS = Operands()

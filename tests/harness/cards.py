@@ -39,7 +39,7 @@ def take_card(rank, size):
 
 
 def _count_calls():
-    queue, connect = nccl._queue, nccl.NcclCommunicator.connect
+    queue, connect = nccl._queue, nccl.Communicator.connect
 
     def counted_queue(collective, *arguments):
         calls[collective.__name__] += 1
@@ -49,7 +49,7 @@ def _count_calls():
         connect(communicator, address)
         calls["communicators"] += 1
 
-    nccl._queue, nccl.NcclCommunicator.connect = counted_queue, counted_connect
+    nccl._queue, nccl.Communicator.connect = counted_queue, counted_connect
     if path := os.environ.get("NCCL_CALLS_FILE"):
         atexit.register(_note_calls, path)
 

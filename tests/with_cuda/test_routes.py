@@ -91,7 +91,7 @@ def test_no_history_of_joins_adds_a_communicator(hvd, fw):
 def test_a_process_sets_communicator_ends_with_it(hvd, fw):
     if hvd.size() < 3 or not over_nccl():
         pytest.skip("needs NCCL, and a set of several ranks that is not the whole job")
-    from hvdbind.transports.nccl import NcclCommunicator as Communicator
+    from hvdbind.transports.nccl import Communicator as Communicator
 
     spy = {"autospec": True, "side_effect": Communicator.shut_down}
     with mock.patch.object(Communicator, "shut_down", **spy) as shut_down:

@@ -4,60 +4,14 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Sequence
-from typing import Any, Callable
-
-import numpy as np
+from functools import partial
+from typing import Any
 
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.launch import Launch
 from hvdbind.contract.engine import UNREGISTERED, Handle, Members, Place, Submission
 from hvdbind.contract.errors import HorovodInternalError
-from hvdbind.contract.framework import Tensor
-from hvdbind.contract.ops import ALLREDUCE, Sum
-from hvdbind.engines.horovod import library
-
-
-class _Flagged:
-    """Horovod's messages have no room for a flag, so it travels in an op beside this one."""
-
-    def __init__(self, submission: Submission, submit: Callable[[Submission], Handle]) -> None:
-        self._framework = framework = submission.framework
-        flag = framework.from_numpy(np.array([submission.flag], np.int32))
-        counting = submission._replace(
-            kind=ALLREDUCE, name=f"{submission.name}.flag", op=Sum,
-            tensors=(flag,), specs=(framework.describe(flag, False),),
-        )  # fmt: skip
-        self._data, self._count = submit(submission), submit(counting)
-        self.is_flagged = False
-
-    def poll(self) -> bool:
-        return self._count.poll() and self._data.poll()
-
-    def wait(self) -> list[Tensor]:
-        try:
-            self.is_flagged = bool(self._framework.to_numpy(self._count.wait()[0]).any())
-        finally:
-            results = self._data.wait()
-        return results
-
-
-class _Plan:
-    """Horovod has a cache of its own, so each op is passed on whole."""
-
-    def __init__(
-        self, submission: Submission, submit: Callable[[Submission, Any], Handle], process_set: Any
-    ) -> None:
-        self.members = submission.members
-        self._form = submission._replace(tensors=())
-        self._submit, self._process_set = submit, process_set
-
-    def start(self, tensors: Sequence[Tensor], name: str, blocking: bool) -> Handle:
-        purpose = self._form.purpose
-        name = f"{purpose}.{name}" if purpose else name
-        submission = self._form._replace(tensors=tuple(tensors), name=name)
-        if submission.flag is not None:
-            return _Flagged(submission, lambda each: self._submit(each, self._process_set))
-        return self._submit(submission, self._process_set)
+from hvdbind.engines.horovod import directed, library
 
 
 class HorovodEngine:
@@ -82,7 +36,8 @@ class HorovodEngine:
         basics = horovod.mpi_ops._basics  # the one place where MXNet's module has all of these
         self.place = Place(*(getattr(basics, field)() for field in Place._fields))
 
-    def plan(self, submission: Submission) -> _Plan:
+    def start(self, submission: Submission, blocking: bool, keep: object) -> Handle:
+        """Horovod has a cache of its own, so each op is passed on whole, and there is no plan."""
         if submission.framework.name != self._framework:
             raise ValueError(
                 f"This job runs on Horovod's {self._framework} extension, which cannot take "
@@ -90,10 +45,14 @@ class HorovodEngine:
             )
         if submission.members.id == UNREGISTERED:
             raise NotImplementedError(
-                f"On the Horovod engine a {submission.purpose} needs a process set of just its two "
+                f"On the Horovod engine a {submission.kind} needs a process set of just its two "
                 f"ranks, {list(submission.members.ranks)}. The native engine does not: use hvdrun."
             )
-        return _Plan(submission, self._calls.submit, self._sets[submission.members.id])
+        submit = partial(self._calls.submit, process_set=self._sets[submission.members.id])
+        if submission.kind in directed.KINDS:
+            return directed.start(submission, self.place.rank, submit)
+        handle: Handle = submit(submission)
+        return handle
 
     def refuse(self, members: Members, kind: str | None, name: str, reason: str) -> None:
         """Horovod cannot pass this on. The name stays unused, so its stall warning gives it."""

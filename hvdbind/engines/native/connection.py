@@ -5,25 +5,47 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hvdbind.bootstrap import settings
-from hvdbind.bootstrap.group import Group, Terms, launched_group, own_terms, take_seat
+from hvdbind import _native
+from hvdbind.bootstrap import settings, shm
+from hvdbind.bootstrap.group import launched_group, own_terms, take_seat
 from hvdbind.bootstrap.host import LOOPBACK
 from hvdbind.bootstrap.launch import Launch
-from hvdbind.contract.control import Endpoint
 from hvdbind.contract.engine import Place
+
+if TYPE_CHECKING:
+    from hvdbind.engines.native.network import Network
 
 Ranks = tuple[int, ...]
 
 
 class Connection(NamedTuple):
     name: str  # as `engine_name()` gives it
-    endpoint: Endpoint
-    in_shared_memory: bool  # both its control and all of its data
+    place: Place
     own_sets: list[Ranks]  # those that `connect` was given, as ranks
     all_sets: list[Ranks]  # with those that other ranks' communicators stand for
-    secret: str = ""  # where data crosses a network
+    arena: _native.Arena | None
+    network: Network | None = None  # unless both control and all data stay in shared memory
+
+    @property
+    def secret(self) -> str:
+        return self.network.secret if self.network else ""
+
+    @property
+    def address(self) -> str:
+        """Where the other ranks can reach this host."""
+        return self.network.address if self.network else LOOPBACK
+
+    def check(self) -> None:
+        """Raises if the coordinator is lost."""
+        if self.network:
+            self.network.carrier.check()
+
+    def close(self) -> None:
+        """For when the core has left the job."""
+        if self.network:
+            self.network.close()
 
 
 def choose(name: str, launch: Launch, has_communicator: bool = False) -> str:
@@ -73,21 +95,11 @@ def connect(asked: str, launch: Launch, comm: Any, sets: Sequence[Any]) -> Conne
     if carrier(group.one_host) == "shm":
         if world:
             world.release()
-        return Connection(name, _connect_one_host(group, terms), True, own_sets, all_sets)
+        place = Place(group.rank, group.size, group.rank, group.size)
+        return Connection(name, place, own_sets, all_sets, shm.connect(group, terms))
 
     from hvdbind.engines.native import network
 
     hierarchical = is_hierarchical(group.one_host)
-    endpoint, secret = network.connect(name, launch, group, world, hierarchical, terms)
-    return Connection(name, endpoint, False, own_sets, all_sets, secret)
-
-
-def _connect_one_host(group: Group, terms: Terms) -> Endpoint:
-    from hvdbind.bootstrap import shm
-    from hvdbind.control.shm_log import SharedMemoryLog
-    from hvdbind.transports.shm import SharedMemory
-
-    arena = shm.connect(group, terms)
-    place = Place(group.rank, group.size, group.rank, group.size)
-    log = SharedMemoryLog(arena, group.rank, group.size)
-    return Endpoint(log, SharedMemory(arena), LOOPBACK, place, log.close)
+    joined = network.connect(name, launch, group, world, hierarchical, terms)
+    return Connection(name, joined.place, own_sets, all_sets, joined.arena, joined)

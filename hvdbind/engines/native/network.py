@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import socket
 from collections import Counter
 from concurrent import futures
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
+from hvdbind import _native
 from hvdbind.bootstrap import settings, shm
 from hvdbind.bootstrap.group import (
     UNSTATED,
@@ -22,19 +24,14 @@ from hvdbind.bootstrap.group import (
 from hvdbind.bootstrap.host import addresses, this_host
 from hvdbind.bootstrap.launch import CoordinatorAddress, Launch
 from hvdbind.bootstrap.placement import places
-from hvdbind.contract.control import Endpoint
-from hvdbind.contract.transport import Transport
+from hvdbind.contract.engine import Place
+from hvdbind.control import links
 from hvdbind.control.daemon import CoordinatorProcess
-from hvdbind.control.failure_detector import FailureDetector
+from hvdbind.control.relay import Tree
 from hvdbind.control.store import Connection, Store
-from hvdbind.control.tree.rendezvous import join_tree, tick_for
-from hvdbind.control.tree.uplink import Tree
-from hvdbind.transports.direct import Direct
-from hvdbind.transports.hierarchical import Hierarchical
-from hvdbind.transports.monitored import MonitoredTransport
-from hvdbind.transports.mpi import MpiPointToPoint
-from hvdbind.transports.point_to_point import PointToPoint
-from hvdbind.transports.shm import SharedMemory
+from hvdbind.control.tree import join_tree, tick_for
+from hvdbind.transports.carrier import Carrier, Library
+from hvdbind.transports.mpi import MpiLibrary
 
 if TYPE_CHECKING:
     from hvdbind.bootstrap.mpi import World
@@ -45,6 +42,29 @@ ABANDON_SECONDS = 0.2
 SILENT_COORDINATOR = "the job's coordinator, which is stopped or overloaded"
 
 Share = Callable[[bytes], bytes]  # gives every rank what rank 0 passes
+
+
+class Network(NamedTuple):
+    """What a rank has once the rendezvous is over. The core reads the fields that it needs."""
+
+    place: Place
+    hosts: list[int]  # the number of each rank's host, in the order of their first ranks
+    address: str  # where the other ranks can reach this host
+    secret: str
+    relay_socket: socket.socket
+    relay_host: str
+    tick_seconds: float
+    carrier: Carrier
+    fusion_bytes: int
+    arena: _native.Arena | None
+
+    @property
+    def link(self) -> int:
+        return self.relay_socket.fileno()
+
+    def close(self) -> None:
+        self.carrier.close()
+        links.close(self.relay_socket)
 
 
 class _PeerInfo(NamedTuple):
@@ -60,8 +80,7 @@ class _PeerInfo(NamedTuple):
 
 def connect(
     name: str, launch: Launch, group: Group, world: World | None, hierarchical: bool, terms: Terms
-) -> tuple[Endpoint, str]:
-    """Returns the job's secret too."""
+) -> Network:
     if group.one_host and not world:
         shm.compare_terms(group, terms)
     if name == "gloo":
@@ -88,26 +107,26 @@ def connect(
             shm.check_room(max(Counter(hosts).values()))
         tick, link_seconds = peers[0].tick_seconds, settings.link_seconds()
         tree = Tree(group.token, coordinator.secret, group.size, tick, link_seconds)
-        control = join_tree(tree, hosts, group.rank, address, store, fetch, resources)
+        relay_host, link = join_tree(tree, hosts, group.rank, address, store, fetch, resources)
+        on_failure.callback(links.close, link)
 
-        library: PointToPoint
+        library: Library
         if world and name == "mpi":
-            library = MpiPointToPoint(world)
+            library = MpiLibrary(world)
         else:
             library = _set_up_aside(
-                partial(
-                    gloo.GlooPointToPoint, group.rank, group.size, address, store.publish, fetch
-                ),
+                partial(gloo.GlooLibrary, group.rank, group.size, address, store.publish, fetch),
                 partial(_check_peers, store, group, stall_check),
             )
         resources.callback(library.close)
-        direct = Direct(library, group.rank, group.size, peers[0].fusion_bytes)
-        detector = FailureDetector(store, group.rank, lambda: direct.exchanges)
-        transport = _add_shared_memory(direct, group, peers, resources)
+        arena = _share_memory(group, hosts) if peers[0].hierarchical else None
         on_failure.pop_all()
-        monitored = MonitoredTransport(transport, store, detector, resources.pop_all())
-    place = places(hosts)[group.rank]
-    return Endpoint(control, monitored, address, place, monitored.close), coordinator.secret
+        carrier = Carrier(library, store, group.rank, resources.pop_all())
+    numbers = {host: number for number, host in enumerate(dict.fromkeys(hosts))}
+    return Network(
+        places(hosts)[group.rank], [numbers[host] for host in hosts], address, coordinator.secret,
+        link, relay_host, tick, carrier, peers[0].fusion_bytes, arena,
+    )  # fmt: skip
 
 
 def _start_coordinator(group: Group, share: Share, resources: ExitStack) -> CoordinatorAddress:
@@ -155,7 +174,7 @@ def _check_peers(store: Store, group: Group, stall_check: InitStallCheck) -> Non
         stall_check.check_on(awaited, claim=partial(_claim_report, store, group.rank))
 
 
-def _set_up_aside(set_up: Callable[[], PointToPoint], check: Callable[[], None]) -> PointToPoint:
+def _set_up_aside(set_up: Callable[[], Library], check: Callable[[], None]) -> Library:
     """In a thread that can be left behind, as Gloo waits minutes for a rank that has died."""
     outcome = in_thread(set_up, "Gloo set-up")
 
@@ -194,15 +213,10 @@ def _own_address(peers: list[_PeerInfo], rank: int) -> str:
     return next(from_afar, peers[rank].own_address)
 
 
-def _add_shared_memory(
-    direct: Direct, group: Group, peers: list[_PeerInfo], resources: ExitStack
-) -> Transport:
-    hosts = [peer.host for peer in peers]
-    if not peers[0].hierarchical or len(set(hosts)) == group.size:
-        return direct
+def _share_memory(group: Group, hosts: list[str]) -> _native.Arena | None:
+    if len(set(hosts)) == group.size:
+        return None
     home = [rank for rank, host in enumerate(hosts) if host == hosts[group.rank]]
     launched, token = tuple(group.launched[rank] for rank in home), f"{group.token} {home}"
     local = Group(home.index(group.rank), launched, token, True, group.agent)
-    arena = shm.connect(local, terms={})  # the whole job has compared them
-    resources.callback(arena.leave)
-    return Hierarchical(SharedMemory(arena), direct, hosts, group.rank, peers[0].fusion_bytes)
+    return shm.connect(local, terms={})  # the whole job has compared them

@@ -5,20 +5,20 @@ A group is no process set, since only its members hear of it. Ops match by its n
 
 from __future__ import annotations
 
-import itertools
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from hvdbind import _native
 from hvdbind.common import job
-from hvdbind.common.collectives import Call
-from hvdbind.common.directed import Channel
+from hvdbind.common.collectives import Call, Channel, start
+from hvdbind.common.process_sets import ProcessSet
 from hvdbind.contract import ops
-from hvdbind.contract.engine import EQUAL_ROWS, UNREGISTERED, Members
+from hvdbind.contract.engine import RESULT_ROWS, UNREGISTERED, Members
 from hvdbind.contract.framework import Framework
 from hvdbind.torch import dynamo
 from hvdbind.torch.adapter import TORCH
@@ -37,7 +37,8 @@ _OPS = {
     "MAX": ops.Max,
     "PRODUCT": ops.Product,
 }
-_ALLGATHER = Call(ops.ALLGATHER, hints={EQUAL_ROWS: True})
+_ALLGATHER = Call(ops.ALLGATHER, same_shapes=True)
+_MESSAGE = Call(ops.SEND, same_shapes=True)
 
 Tensors = Sequence[Tensor]
 Lists = Sequence[list[Tensor]]
@@ -58,34 +59,40 @@ class ProcessGroup(dist.ProcessGroup):
         self._job = job.connected()
         super().__init__(ranks.index(self._job.place.rank), len(ranks))
         self._ranks, self._name, self._description = ranks, name, ""
-        self._counts: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        self._channels: dict[str, Channel] = {}  # for messages, by their route
         self._kept: deque[Work] = deque(maxlen=WORKS_KEPT)
         self._unfilled: set[Work] = set()
 
-    def _next(self, purpose: str = "") -> Channel:
-        name = f"op {next(self._counts[''])} of group {self._name}"
-        return Channel(purpose, Members(UNREGISTERED, self._ranks), name, False)
+    def _collectives(self) -> Channel:
+        """It is made at the first op, by when torch has set the group's name."""
+        if "" not in self._channels:
+            names = _native.Names(f"group {self._name}, op ", "")
+            self._channels.setdefault("", Channel(Members(UNREGISTERED, self._ranks), names))
+        return self._channels[""]
 
     def _between(self, source: int, dest: int, tag: int) -> Channel:
         if source == dest:
             raise ValueError(f"Rank {source} cannot send to itself.")
         route = f"from rank {source} to rank {dest} in group {self._name}, tag {tag}"
-        return Channel.between(source, dest, f"{route}, number {next(self._counts[route])}")
+        if route not in self._channels:
+            names = _native.Names(f"{route}, number ", "")
+            self._channels.setdefault(route, Channel.between(source, dest, names))
+        return self._channels[route]
 
     def _start(
-        self, channel: Channel, call: Call, options: Any, inputs: Tensors, outputs: Tensors,
-        store: Store | None = None, framework: Framework = TORCH,
+        self, call: Call, options: Any, inputs: Tensors, outputs: Tensors,
+        store: Store | None = None, framework: Framework = TORCH, channel: Channel | None = None,
     ) -> Work:  # fmt: skip
         """With no `store` the op works in place, which autograd must not see."""
         if job.in_order() is not self._job:
             raise RuntimeError("This group is from before hvd.shutdown(). Make it anew.")
         blocking, data = not getattr(options, "asyncOp", True), [tensor.data for tensor in inputs]
-        with channel.telling_peers():
-            handle = channel.start(framework, call, data, call.root_rank or 0, not store, blocking)
+        call = call._replace(process_set=cast(ProcessSet, channel or self._collectives()))
+        handle = start(framework, call, data, not store, blocking)
         work = Work(handle, outputs, store)
         if blocking:
             work.wait()
-        elif store and channel.purpose != ops.SEND:
+        elif store and call.kind != ops.SEND:
             work.stay_in(self._unfilled)
         return work
 
@@ -93,10 +100,10 @@ class ProcessGroup(dist.ProcessGroup):
         self, call: Call, options: Any, inputs: Tensors, outputs: Tensors, to_spare: Tensors
     ) -> Work:
         store, adapter = partial(fill, outputs), Into(outputs, to_spare)
-        return self._start(self._next(), call, options, inputs, outputs, store, adapter)
+        return self._start(call, options, inputs, outputs, store, adapter)
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        work = self._start(self._next(), _reduction(ops.ALLREDUCE, opts), opts, tensors, tensors)
+        work = self._start(_reduction(ops.ALLREDUCE, opts), opts, tensors, tensors)
         # DDP's join hands such a work to C++, whose half of it would wait for ever without ours.
         if getattr(opts, "asyncOp", True) and tensors[0].numel() == 1:
             self._kept.append(work)
@@ -104,7 +111,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
         call = Call(ops.BROADCAST, root_rank=self._ranks[opts.rootRank])
-        return self._start(self._next(), call, opts, tensors, tensors)
+        return self._start(call, opts, tensors, tensors)
 
     def barrier(self, opts: Any = None) -> Work:
         """As with Gloo, the earlier collectives have their results afterwards, awaited or not."""
@@ -114,19 +121,19 @@ class ProcessGroup(dist.ProcessGroup):
             for work in earlier:
                 work.wait()
 
-        return self._start(self._next(), Call(ops.BARRIER), opts, [], [], fill_earlier)
+        return self._start(Call(ops.BARRIER), opts, [], [], fill_earlier)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        call = _reduction(ops.ALLREDUCE, opts)._replace(root_rank=self._ranks[opts.rootRank])
+        call = _reduction(ops.REDUCE, opts)._replace(root_rank=self._ranks[opts.rootRank])
         store = partial(fill, tensors if opts.rootRank == self.rank() else [])
-        return self._start(self._next(ops.REDUCE), call, opts, tensors, tensors, store)
+        return self._start(call, opts, tensors, tensors, store)
 
     def allgather(self, outputs: Lists, inputs: Tensors, opts: Any = None) -> Work:
         (parts,), (own,) = outputs, inputs
         if len({part.shape for part in parts}) > 1:
             return self.alltoall(parts, [own] * self.size(), opts)
         rows, store = [torch.atleast_1d(own)], partial(fill_parts, parts)
-        return self._start(self._next(), _ALLGATHER, opts, rows, parts, store)
+        return self._start(_ALLGATHER, opts, rows, parts, store)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
@@ -154,16 +161,13 @@ class ProcessGroup(dist.ProcessGroup):
 
     def gather(self, outputs: Lists, inputs: Tensors, opts: Any) -> Work:
         parts, root = outputs[0] if outputs else [], self._ranks[opts.rootRank]
-        call = Call(ops.ALLTOALL, root_rank=root, splits=[int(r == root) for r in self._ranks])
-        rows, store = [inputs[0][None]], partial(fill_parts, parts)
-        return self._start(self._next(ops.GATHER), call, opts, rows, parts, store)
+        call, store = Call(ops.GATHER, root_rank=root), partial(fill_parts, parts)
+        return self._start(call, opts, [inputs[0][None]], parts, store)
 
     def scatter(self, outputs: Tensors, inputs: Lists, opts: Any) -> Work:
-        is_root, root = opts.rootRank == self.rank(), self._ranks[opts.rootRank]
-        rows = torch.stack(inputs[0]) if is_root else outputs[0][None][:0]
-        call = Call(ops.ALLTOALL, root_rank=root, splits=[int(is_root)] * self.size())
-        channel = self._next(ops.SCATTER)
-        return self._start(channel, call, opts, [rows], outputs, partial(fill, outputs))
+        rows = [torch.stack(inputs[0])] if opts.rootRank == self.rank() else []
+        call = Call(ops.SCATTER, root_rank=self._ranks[opts.rootRank])
+        return self._start(call, opts, rows, outputs, partial(fill, outputs))
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, received: Sequence[int], sent: Sequence[int],
@@ -173,8 +177,9 @@ class ProcessGroup(dist.ProcessGroup):
             check_received(received or [len(output) // self.size()] * self.size(), results[1])
             fill([output], results)
 
-        call, adapter = Call(ops.ALLTOALL, splits=sent), Into([output], [input])
-        return self._start(self._next(), call, opts, [input], [output], store, adapter)
+        call = Call(ops.ALLTOALL, splits=sent, hints={RESULT_ROWS: len(output)})
+        adapter = Into([output], [input])
+        return self._start(call, opts, [input], [output], store, adapter)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         def store(results: list[Tensor]) -> None:
@@ -183,19 +188,16 @@ class ProcessGroup(dist.ProcessGroup):
 
         sent, expected = (list(map(torch.numel, side)) for side in (inputs, outputs))
         flat = torch.cat([tensor.reshape(-1) for tensor in inputs])
-        call = Call(ops.ALLTOALL, splits=sent)
-        return self._start(self._next(), call, opts, [flat], outputs, store)
+        call = Call(ops.ALLTOALL, splits=sent, hints={RESULT_ROWS: sum(expected)})
+        return self._start(call, opts, [flat], outputs, store)
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        rank = self._job.place.rank
-        channel = self._between(rank, self._ranks[peer], tag)
-        call = Call(ops.BROADCAST, root_rank=rank)
-        return self._start(channel, call, None, tensors, tensors, partial(fill, []))
+        channel = self._between(self._job.place.rank, self._ranks[peer], tag)
+        return self._start(_MESSAGE, None, tensors, tensors, partial(fill, []), channel=channel)
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        source = self._ranks[peer]
-        channel = self._between(source, self._job.place.rank, tag)
-        return self._start(channel, Call(ops.BROADCAST, root_rank=source), None, tensors, tensors)
+        channel = self._between(self._ranks[peer], self._job.place.rank, tag)
+        return self._start(_MESSAGE, None, tensors, tensors, channel=channel)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         raise NotImplementedError("The hvdbind backend must know who sends. Give recv its src.")

@@ -16,13 +16,11 @@ class Into(Torch):
     """An adapter for one op, whose results go straight into the outputs where those fit."""
 
     __hash__ = None  # type: ignore[assignment]  # so that no cache keeps a plan that holds it
+    reader = None  # which would allocate by itself
 
     def __init__(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         """An output that overlaps one of `inputs` would overwrite what has yet to be sent."""
         self._outputs, self._inputs = iter(outputs), inputs
-
-    def stage(self, tensor: Tensor) -> Tensor:
-        return TORCH.stage(tensor)
 
     def allocate(self, like: Tensor, shape: Shape) -> Tensor:
         output = next(self._outputs)

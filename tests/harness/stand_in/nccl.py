@@ -22,6 +22,9 @@ class Group:
     def allreduce(self, both):
         return self._queue("allreduce", both[0], both[0], both)
 
+    def reduce(self, both, options):
+        return self._queue("reduce", both[0], both[0], both, options)
+
     def broadcast(self, both, options):
         return self._queue("broadcast", both[0], both[0], both, options)
 

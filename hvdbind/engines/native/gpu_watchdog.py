@@ -16,29 +16,22 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Callable, Protocol
+from typing import TYPE_CHECKING, Callable
 
 from hvdbind.bootstrap import settings
-from hvdbind.contract.device import Event, StreamOrder
-from hvdbind.contract.errors import HorovodInternalError, name_ranks
-from hvdbind.contract.messages import DIED, EVERYONE
-from hvdbind.control.naming import lowest, mask_of, needs_rank
-from hvdbind.engines.native.diagnostics.stalls import Ages, Wait
+from hvdbind.contract.errors import HorovodInternalError
+from hvdbind.contract.ranks import lowest, mask_of, name_ranks
+from hvdbind.engines.native.stalls import Ages, Wait
+from hvdbind.engines.native.wording import Wording, needs_rank
+from hvdbind.transports.nccl import Event, StreamOrder
+
+if TYPE_CHECKING:
+    from hvdbind._native import Engine
 
 TICK_SECONDS = 0.05
 POLL_SECONDS = 0.00005
 GRACE_SECONDS = 1.0  # in which the news that a rank has left gets to the others
-
-
-class Membership(Protocol):
-    """This rank's part in the job. Any thread may use it."""
-
-    failure: str | None
-
-    def lost_ranks(self) -> int:
-        """Those that have gone without shutting down, or EVERYONE if this rank has dropped out."""
-
-    def drop_out(self, reason: str, patience: float) -> None: ...
+EVERYONE = -1  # as a mask
 
 
 @dataclass(eq=False)
@@ -51,9 +44,10 @@ class _Queued:
 
 class Watchdog:
     def __init__(
-        self, rank: int, limits: settings.StallLimits, job: Membership, abort: Callable[[], None]
+        self, core: Engine, rank: int, limits: settings.StallLimits, abort: Callable[[], None]
     ) -> None:
-        self._rank, self._job, self._abort = rank, job, abort
+        self._core, self._rank, self._abort = core, rank, abort
+        self._wording = Wording(rank)
         self._ages = Ages(rank, limits, dict, None)
         self._is_elastic = settings.is_elastic()
         self._queue: deque[_Queued] = deque()
@@ -99,6 +93,10 @@ class Watchdog:
         self._hurry.set()
         self._thread.join()
 
+    def lost_ranks(self) -> int:
+        """Those that have gone without shutting down, or EVERYONE if this rank has dropped out."""
+        return EVERYONE if self._core.failure() else self._core.departures().lost
+
     def _check(self) -> None:
         if self._failure:
             raise HorovodInternalError(self._failure)
@@ -130,23 +128,24 @@ class Watchdog:
     def _lost(self, op: _Queued, is_done: bool) -> int:
         """In an elastic job an op may have ended only because a peer aborted, whatever its set."""
         if self._is_elastic:
-            return self._job.lost_ranks()
-        lost = 0 if is_done else self._job.lost_ranks()
+            return self.lost_ranks()
+        lost = 0 if is_done else self.lost_ranks()
         return lost if lost in (0, EVERYONE) else lost & mask_of(op.ranks)
 
     def _suspect(self, op: _Queued, lost: int) -> None:
         self._lost_since = self._lost_since or time.monotonic()
         if time.monotonic() > self._lost_since + GRACE_SECONDS:
-            if lost == EVERYONE:
-                raise HorovodInternalError(f"{op.title} cannot end. {self._job.failure}")
-            raise HorovodInternalError(needs_rank(op.title, lowest(lost), DIED))
+            if failure := self._core.failure():
+                why = self._wording.of_the_rank(failure)
+                raise HorovodInternalError(f"{op.title} cannot end. {why}")
+            raise HorovodInternalError(needs_rank(op.title, lowest(lost)))
 
     def _wait_of(self, op: _Queued) -> Wait:
         if _have_passed(op.ready):
             awaited = f"NCCL, among {name_ranks(op.ranks)},"
         else:
             awaited = f"the GPU of rank {self._rank}, which is busy with earlier work,"
-        return Wait(op, lambda: [op.title], awaited, 1 << self._rank)
+        return Wait(op, [op.title], awaited, 1 << self._rank)
 
     def _give_up(self, cause: str) -> None:
         if not self._is_elastic:
@@ -160,8 +159,8 @@ class Watchdog:
         self._abort()
 
     def _leave(self, cause: str) -> None:
-        self._failure = f"Rank {self._rank} has dropped out of the job: {cause}"
-        self._job.drop_out(self._failure, GRACE_SECONDS)
+        self._failure = self._wording.dropped_out(cause)
+        self._core.drop_out(self._failure)
 
 
 def _have_passed(events: Sequence[Event]) -> bool:
