@@ -35,7 +35,8 @@ class MappedFile final : public Tenancy {
     MappedFile(int fd, int rank, size_t bytes) : fd_(fd), bytes_(bytes) {
         struct flock lock = presence(rank);
         if (fcntl(fd, F_SETLK, &lock) == 0)
-            memory_ = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd, 0);
+            memory_ =
+                mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd, 0);
         if (memory_ != MAP_FAILED) return;
         const int cause = errno;
         close(fd);

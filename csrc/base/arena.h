@@ -32,7 +32,7 @@ struct Slot {
     alignas(APART) Bell news;  // rung for a record in the log, or for a step of a transfer
     Bell attention;            // rung for the background thread alone
     std::atomic<bool> background_is_woken;
-    std::atomic<int> cpu;  // where it last began a step
+    std::atomic<int> cpu;        // where it last began a step
     alignas(APART) Word cursor;  // how much of the log it is done with
     Word spill_head;
     Word spill_tail;

@@ -54,8 +54,8 @@ struct Reduction {
     }
 };
 
-// out = postscale * op(prescale * in[0], ..., prescale * in[inputs - 1]) / divisor, folded from left
-// to right so that every caller gets the same bits. `out` may be one of the inputs.
+// out = postscale * op(prescale * in[0], ..., prescale * in[inputs - 1]) / divisor, folded from
+// left to right so that every caller gets the same bits. `out` may be one of the inputs.
 void fold(const Reduction& how, char* out, const char* const* in, size_t inputs, size_t bytes);
 
 // A checksum that changes when the bytes are edited. It is not cryptographic.

@@ -117,7 +117,8 @@ bool HostControl::await_briefly() {
 
 bool HostControl::await_news(Sleeper who, double timeout, bool spin) {
     Slot& slot = arena_->own_slot();
-    std::atomic<bool>& is_woken = who == Sleeper::waiter ? waiter_is_woken_ : slot.background_is_woken;
+    std::atomic<bool>& is_woken =
+        who == Sleeper::waiter ? waiter_is_woken_ : slot.background_is_woken;
     const auto has_news = [&] { return log_.has_news() || is_woken; };
     const bool came = (spin && arena_->spin_until(has_news, arena_->spinning().seconds)) ||
                       slot.news.await(has_news, timeout);

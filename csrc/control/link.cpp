@@ -29,7 +29,8 @@ Bytes& FrameWriter::open(FrameType type) {
 void FrameWriter::seal() {
     if (open_at_ == bytes_.size()) return;
     const size_t bytes = bytes_.size() - open_at_ - sizeof(Length);
-    if (bytes > MOST_FRAME_BYTES) throw std::length_error("over 1 GiB of op names were sent at once");
+    if (bytes > MOST_FRAME_BYTES)
+        throw std::length_error("over 1 GiB of op names were sent at once");
     const auto length = static_cast<Length>(bytes);
     std::memcpy(bytes_.data() + open_at_, &length, sizeof length);
     open_at_ = bytes_.size();

@@ -123,7 +123,8 @@ int Log::lock() {
     }
     const int rank = holder - 1;
     require(rank >= 0 && rank < arena_.size(), "the log's lock is damaged");
-    return arena_.is_gone(rank) && writer.compare_exchange_strong(holder, me) ? arena_.rank() : rank;
+    return arena_.is_gone(rank) && writer.compare_exchange_strong(holder, me) ? arena_.rank()
+                                                                              : rank;
 }
 
 // Returns a rank that has yet to read what a log ending at `end` overwrites, or NOBODY.
@@ -157,7 +158,8 @@ bool Log::evict(int rank, uint64_t until) {
         if (ring.is_for(rank, at, header)) {
             const uint64_t spill_end = slot.spill_tail;
             if (spill_end + header.words() - slot.spill_head > arena_.spill_words()) break;
-            for (uint64_t i = 0; i < header.words(); i++) spill.set(spill_end + i, ring.get(at + i));
+            for (uint64_t i = 0; i < header.words(); i++)
+                spill.set(spill_end + i, ring.get(at + i));
             slot.spill_tail = spill_end + header.words();
         }
         at += header.words();

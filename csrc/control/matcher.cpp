@@ -215,8 +215,9 @@ Status Matcher::status() const {
     pending_.for_each([&](const Match& match) { by_set[match.set].push_back(&match); });
     for (auto& [set, matches] : by_set) {
         if (matches.size() > MOST_PENDING) {
-            std::nth_element(matches.begin(), matches.begin() + MOST_PENDING, matches.end(),
-                             [](const Match* a, const Match* b) { return a->arrival < b->arrival; });
+            std::nth_element(
+                matches.begin(), matches.begin() + MOST_PENDING, matches.end(),
+                [](const Match* a, const Match* b) { return a->arrival < b->arrival; });
             matches.resize(MOST_PENDING);
         }
         for (const Match* match : matches)

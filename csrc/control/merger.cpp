@@ -23,7 +23,8 @@ void Merger::hold(const Ranks& senders, const Request& request, double now) {
     Entry& entry = found != nullptr ? *found : open(request, hash, now);
     require(senders.is_within(entry.expected), "a request comes from outside its set");
     entry.add(senders, request);
-    const bool needs_the_gone = entry.members.empty() ? !gone_.empty() : entry.members.intersects(gone_);
+    const bool needs_the_gone =
+        entry.members.empty() ? !gone_.empty() : entry.members.intersects(gone_);
     if (needs_the_gone || is_complete(entry)) return pass_on(entry);
     if (!std::exchange(entry.is_held, true)) held_[entry.sequence] = &entry;
 }
@@ -49,7 +50,8 @@ bool Merger::is_complete(const Entry& entry) const {
 }
 
 void Merger::release(double born_by) {
-    while (!held_.empty() && held_.begin()->second->born <= born_by) pass_on(*held_.begin()->second);
+    while (!held_.empty() && held_.begin()->second->born <= born_by)
+        pass_on(*held_.begin()->second);
 }
 
 // Data waits until all of it is here, so that the order of a sum never depends on timing.

@@ -43,7 +43,7 @@ class Merger {
   private:
     // It lasts until all of its ranks have had their response.
     struct Entry : Tally {
-        Ranks members;  // of the whole job. Empty stands for everyone
+        Ranks members;   // of the whole job. Empty stands for everyone
         Ranks expected;  // those of them below this relay
         Ranks passed;    // those whose requests have gone up
         uint64_t sequence = 0;

@@ -115,7 +115,8 @@ void Request::put(Bytes& out) const {
     put_text(out, key);
     put_text(out, text);
     if (event != Event::request) return;
-    put_plain(out, RequestHeader{kind, flags, static_cast<uint8_t>(is_combinable), dtype, op, plan});
+    put_plain(out,
+              RequestHeader{kind, flags, static_cast<uint8_t>(is_combinable), dtype, op, plan});
     put_number(out, carried);
     put_text(out, shares);
     put_text(out, data);

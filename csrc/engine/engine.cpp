@@ -5,13 +5,13 @@
 namespace hvdbind {
 namespace {
 
-constexpr double TICK_SECONDS = 0.1;          // between looks for dead and stalled ranks
-constexpr double WAIT_SECONDS = 0.05;         // before a waiter returns to look for signals
-constexpr double RETRY_SECONDS = 0.001;       // between tries to send while a rank is in the way
-constexpr double NAP_SECONDS = 0.0002;        // async ops that follow each other sooner are a burst
+constexpr double TICK_SECONDS = 0.1;     // between looks for dead and stalled ranks
+constexpr double WAIT_SECONDS = 0.05;    // before a waiter returns to look for signals
+constexpr double RETRY_SECONDS = 0.001;  // between tries to send while a rank is in the way
+constexpr double NAP_SECONDS = 0.0002;   // async ops that follow each other sooner are a burst
 constexpr double LONGEST_BURST_SECONDS = 0.002;
-constexpr double CLOSING_SECONDS = 2;         // for which a rank that goes waits for a slow one
-constexpr double ABANDONING_SECONDS = 1;      // likewise, for an abandoned op's transfer
+constexpr double CLOSING_SECONDS = 2;     // for which a rank that goes waits for a slow one
+constexpr double ABANDONING_SECONDS = 1;  // likewise, for an abandoned op's transfer
 constexpr int MOST_BRIEF_WAITS = 8;
 constexpr size_t MOST_LABELS = 256;
 
@@ -62,7 +62,8 @@ void Engine::run() {
             if (waiters_ != 0 || !has_work()) {
                 control_->rest(timeout);
             } else {
-                control_->await_news(Sleeper::background, has_backlog_ ? RETRY_SECONDS : timeout, false);
+                control_->await_news(Sleeper::background, has_backlog_ ? RETRY_SECONDS : timeout,
+                                     false);
             }
         }
         is_dozing_ = false;
@@ -196,7 +197,8 @@ void Engine::abandon(Op& op, bool is_detached) {
 }
 
 std::vector<Op*> Engine::await_callbacks() {
-    while (!callbacks_.await([this] { return ops_.has_ended_callbacks() || has_left_; }, 3600)) continue;
+    while (!callbacks_.await([this] { return ops_.has_ended_callbacks() || has_left_; }, 3600))
+        continue;
     return ops_.take_ended();
 }
 
@@ -256,7 +258,8 @@ void Engine::carry_out_responses(Effort effort) {
         if (first.is_for_an_op()) {
             bool needs_a_transfer = first.verdict == Verdict::transfer;
             for (; count < inbox_.size() && inbox_[count].is_for_an_op() &&
-                   inbox_[count].serial == first.serial; count++)
+                   inbox_[count].serial == first.serial;
+                 count++)
                 needs_a_transfer = needs_a_transfer || inbox_[count].verdict == Verdict::transfer;
             if (first.concerns(rank_)) {
                 if (needs_a_transfer && effort == Effort::light) break;
@@ -274,7 +277,8 @@ void Engine::note_departure(const Fault& departure) {
     const std::lock_guard lock(mutex_);
     departures_.all |= departure.ranks;
     if (departure.cause == Cause::shut_down) departures_.shut_down |= departure.ranks;
-    departures_.ours_was_last = departure.ranks == Ranks::only(rank_) && departures_.all.count() == size_;
+    departures_.ours_was_last =
+        departure.ranks == Ranks::only(rank_) && departures_.all.count() == size_;
     if (departure.ranks.has(rank_)) has_departed_ = true;
 }
 
@@ -286,14 +290,16 @@ void Engine::tick() {
         if (const Ranks died = gone() - departures().all; !died.empty())
             ops_.announce(Event::departure, Fault{Cause::died, NOBODY, died}.bytes());
         for (auto& [key, pending] : status.pending)
-            if (std::optional<Label> label = ops_.label_of(key); label && pending.present.has(rank_))
+            if (std::optional<Label> label = ops_.label_of(key);
+                label && pending.present.has(rank_))
                 survey.unmatched.push_back({std::move(*label), std::move(pending)});
         survey.call_sites = std::move(status.call_sites);
         survey.silent_relays = std::move(status.silent);
         if (!survey.silent_relays.empty()) survey.cut_off = ops_.labels(MOST_LABELS);
     }
     survey.obstacle = control_->obstacle();
-    if (const Transfer* transfer = executor_.transfer(); transfer != nullptr && slow_rank_ != NOBODY)
+    if (const Transfer* transfer = executor_.transfer();
+        transfer != nullptr && slow_rank_ != NOBODY)
         survey.transfer = {transfer->serial, transfer->group.ranks, executor_.labels(), slow_rank_};
     slow_rank_ = NOBODY;
     const std::lock_guard lock(mutex_);

@@ -29,7 +29,8 @@ struct Survey {
         int slow_rank;
     };
 
-    std::vector<Unmatched> unmatched;  // the oldest of its ops that other members have yet to request
+    std::vector<Unmatched>
+        unmatched;  // the oldest of its ops that other members have yet to request
     std::optional<SlowTransfer> transfer;
     Obstacle obstacle;
     RanksByText call_sites;
@@ -49,10 +50,12 @@ struct Reentered : std::exception {};
 
 class Engine final : private Patience {
   public:
-    // Called now and then while a transfer keeps a waiter's thread waiting. It may throw DroppedOut.
+    // Called now and then while a transfer keeps a waiter's thread waiting. It may throw
+    // DroppedOut.
     using Interruption = std::function<void()>;
 
-    Engine(int rank, int size, std::unique_ptr<Control> control, std::unique_ptr<Transport> transport);
+    Engine(int rank, int size, std::unique_ptr<Control> control,
+           std::unique_ptr<Transport> transport);
 
     int rank() const { return rank_; }
     int size() const { return size_; }
@@ -82,7 +85,8 @@ class Engine final : private Patience {
     // does unless the op `is_detached`: its assistant, if it has one, has let go of the tensors.
     void abandon(Op& op, bool is_detached);
 
-    // Waits for ops that have asked for a callback to end. It returns none once there can be no more.
+    // Waits for ops that have asked for a callback to end. It returns none once there can be no
+    // more.
     std::vector<Op*> await_callbacks();
 
     // Texts for all ranks, which all read in the same order.
@@ -158,7 +162,8 @@ class Engine final : private Patience {
     Bell notes_bell_;
     Bell urgency_;  // ends the background thread's nap
     std::atomic<uint64_t> activity_{0};
-    std::atomic<bool> is_dozing_{false};  // the background thread will not look again by itself soon
+    std::atomic<bool> is_dozing_{
+        false};  // the background thread will not look again by itself soon
     std::atomic<bool> is_urgent_{false};
     std::atomic<bool> is_tick_due_{false};
     std::atomic<bool> has_backlog_{false};  // there are messages to send, or responses to carry out

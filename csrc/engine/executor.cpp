@@ -191,7 +191,8 @@ void Executor::transfer_batch(const Response& first) {
         }
     }
     for (Op* op : moving_)
-        loss ? ops_.finish(*op, std::make_unique<Fault>(Fault{Cause::died, loss->rank})) : finish(*op);
+        loss ? ops_.finish(*op, std::make_unique<Fault>(Fault{Cause::died, loss->rank}))
+             : finish(*op);
     if (loss && loss->must_leave) throw DroppedOut({Cause::lost_in_transfer, loss->rank});
 }
 
@@ -237,7 +238,8 @@ void Executor::reduce_apart(Op& op, size_t index, const Transfer& transfer) {
         const Sizes sizes = reduced_sizes(*op.plan, index, group);
         char* target = target_of(buffer, sizes[group.me]);
         if (op.plan->motion == Kind::reduce)
-            return transport_.reduce(transfer, {source_of(buffer), target, tensor.bytes}, tensor.how, op.plan->root);
+            return transport_.reduce(transfer, {source_of(buffer), target, tensor.bytes},
+                                     tensor.how, op.plan->root);
         return transport_.reducescatter(transfer, source_of(buffer), target, sizes, tensor.how);
     }
     // Adasum needs all of each member's tensor at once.
@@ -247,11 +249,13 @@ void Executor::reduce_apart(Op& op, size_t index, const Transfer& transfer) {
     if (op.plan->motion == Kind::allreduce) {
         transport_.allgather(transfer, source_of(buffer), all.data(), each);
     } else {
-        transport_.alltoall(transfer, {source_of(buffer), all.data(), reduced_sizes(*op.plan, index, group),
-                                       op.plan->has_result ? each : Sizes(group.size()), tensor.bytes});
+        transport_.alltoall(transfer,
+                            {source_of(buffer), all.data(), reduced_sizes(*op.plan, index, group),
+                             op.plan->has_result ? each : Sizes(group.size()), tensor.bytes});
     }
     if (op.plan->has_result)
-        adasum(tensor.how, same_shape_span(op, index).target, all.data(), group.size(), tensor.bytes);
+        adasum(tensor.how, same_shape_span(op, index).target, all.data(), group.size(),
+               tensor.bytes);
 }
 
 void Executor::read_shares(const Op& op, const Group& group) {
@@ -263,7 +267,8 @@ void Executor::read_shares(const Op& op, const Group& group) {
     for_each_parcel(op.shares, [&](const Parcel& parcel) {
         const size_t index = group.index_of(parcel.rank);
         // A relay may still hold the share of a rank whose earlier request has failed.
-        if (index < group.size() && group.ranks[index] == parcel.rank) shares_[index].take(parcel.bytes);
+        if (index < group.size() && group.ranks[index] == parcel.rank)
+            shares_[index].take(parcel.bytes);
     });
 }
 
@@ -318,9 +323,11 @@ void Executor::plan_exchange(Op& op, size_t index, const Group& group) {
     for (size_t i = 0; i < group.size(); i++) {
         const uint64_t rows = rows_sent(plan, index, group, i, group.me);
         exchange_.incoming.push_back(checked_bytes(rows, row_bytes));
-        exchange_.outgoing.push_back(checked_bytes(rows_sent(plan, index, group, group.me, i), row_bytes));
+        exchange_.outgoing.push_back(
+            checked_bytes(rows_sent(plan, index, group, group.me, i), row_bytes));
         buffer.result_rows += rows;
-        sent = plan.motion == Kind::allgather ? exchange_.outgoing.back() : sent + exchange_.outgoing.back();
+        sent = plan.motion == Kind::allgather ? exchange_.outgoing.back()
+                                              : sent + exchange_.outgoing.back();
         if (plan.motion == Kind::allgather) continue;
         for (const uint64_t each : shares_[i].rows)
             exchange_.longest = std::max(exchange_.longest, checked_bytes(each, row_bytes));

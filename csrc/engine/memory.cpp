@@ -5,7 +5,8 @@ namespace hvdbind {
 Layout::Layout(const std::vector<Axis>& axes, size_t item_bytes) : run_bytes_(item_bytes) {
     for (const Axis& axis : axes)
         if (axis.length != 1) axes_.push_back(axis);
-    for (; !axes_.empty() && axes_.back().stride == static_cast<ptrdiff_t>(run_bytes_); axes_.pop_back())
+    for (; !axes_.empty() && axes_.back().stride == static_cast<ptrdiff_t>(run_bytes_);
+         axes_.pop_back())
         run_bytes_ *= axes_.back().length;
     if (axes_.empty()) axes_.push_back({1, 0});
 }
@@ -31,7 +32,8 @@ void Layout::for_each_run(Copy copy) const {
                 copy(offset, packed, run_bytes);
             size_t axis = index.size();
             for (; axis > 0 && index[axis - 1] + 1 == axes_[axis - 1].length; axis--)
-                row -= axes_[axis - 1].stride * static_cast<ptrdiff_t>(std::exchange(index[axis - 1], 0));
+                row -= axes_[axis - 1].stride *
+                       static_cast<ptrdiff_t>(std::exchange(index[axis - 1], 0));
             if (axis == 0) return;
             index[axis - 1]++;
             row += axes_[axis - 1].stride;

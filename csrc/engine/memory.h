@@ -50,7 +50,8 @@ class StorageWatch {
     };
 
     StorageWatch() = default;
-    explicit StorageWatch(Words words) : words_(words), address_(*words.address), bytes_(*words.bytes) {}
+    explicit StorageWatch(Words words)
+        : words_(words), address_(*words.address), bytes_(*words.bytes) {}
 
     bool holds(Extent extent) const { return extent.end <= address_ + bytes_; }
     bool is_resized() const { return words_.bytes != nullptr && *words_.bytes != bytes_; }

@@ -13,7 +13,10 @@ void check_memory(Buffer& buffer) {
     if (buffer.input.refresh()) return;
     // The peers count on our data by now, so this rank cannot stay in the job.
     const Op& op = *buffer.op;
-    throw DroppedOut({Cause::resized, NOBODY, {}, std::string(op.name()),
+    throw DroppedOut({Cause::resized,
+                      NOBODY,
+                      {},
+                      std::string(op.name()),
                       KIND_NAMES[static_cast<size_t>(op.plan->kind)]});
 }
 
@@ -90,7 +93,8 @@ void OpTable::queue_freed() {
             if (--join->blockers == 0) freed_.push_back(join);
         }
         if (freed_.empty()) return;
-        while (in_heap < freed_.size()) std::push_heap(freed_.data(), freed_.data() + ++in_heap, is_later);
+        while (in_heap < freed_.size())
+            std::push_heap(freed_.data(), freed_.data() + ++in_heap, is_later);
         std::pop_heap(freed_.begin(), freed_.end(), is_later);
         Op& op = *freed_.back();
         freed_.pop_back();
@@ -169,11 +173,13 @@ void OpTable::post(Control& control) {
     const std::lock_guard lock(mutex_);
     size_t payload_bytes = 0;
     for (const Item& item : outbox_)
-        if (item.op != nullptr && item.op->plan->can_carry) payload_bytes += item.op->plan->payload_bytes;
+        if (item.op != nullptr && item.op->plan->can_carry)
+            payload_bytes += item.op->plan->payload_bytes;
     const bool with_data = outbox_.size() == 1 || payload_bytes <= control.payload_limit(1);
     for (const auto& [op, notice] : outbox_) {
         if (op != nullptr) {
-            op->is_explaining ? post_explanation(*op, control) : post_request(*op, with_data, control);
+            op->is_explaining ? post_explanation(*op, control)
+                              : post_request(*op, with_data, control);
             op->move_to(State::posted);
             continue;
         }
@@ -207,8 +213,10 @@ void OpTable::post_request(Op& op, bool with_data, Control& control) {
     }
     if (with_data && plan.can_carry && (op.flags & (ASSISTED | SHARES_MEMORY)) == 0) {
         data_.clear();
-        char* next = plan.payload_bytes != 0 ? Parcel::put(data_, rank_, plan.payload_bytes) : nullptr;
-        for (size_t i = 0; next != nullptr && i < op.buffers.size(); next += plan.tensors[i++].bytes) {
+        char* next =
+            plan.payload_bytes != 0 ? Parcel::put(data_, rank_, plan.payload_bytes) : nullptr;
+        for (size_t i = 0; next != nullptr && i < op.buffers.size();
+             next += plan.tensors[i++].bytes) {
             Buffer& buffer = op.buffers[i];
             if (buffer.is_copied) {
                 copy_bytes(next, buffer.copy.data(), buffer.copy.size());
@@ -231,7 +239,8 @@ void OpTable::post_explanation(const Op& op, Control& control) {
         present |= faction.ranks;
         const View signature = op.plan->signature;
         if (faction.rank == rank_)
-            copy_bytes(Parcel::put(data_, rank_, signature.size()), signature.data(), signature.size());
+            copy_bytes(Parcel::put(data_, rank_, signature.size()), signature.data(),
+                       signature.size());
     }
     Bytes key;
     Key::put_prefix(key, present, Kind::explanation);

@@ -12,8 +12,8 @@ size_t payload_limit(const Plan& plan, const Control& control) {
     const size_t limit =
         control.payload_limit(has_one_sender || plan.is_combinable ? 1 : plan.member_count);
     if (plan.kind == Kind::send) return std::min(limit, MESSAGE_PAYLOAD_BYTES);
-    const bool is_for_all =
-        plan.kind == Kind::allreduce || plan.kind == Kind::broadcast || plan.kind == Kind::allgather;
+    const bool is_for_all = plan.kind == Kind::allreduce || plan.kind == Kind::broadcast ||
+                            plan.kind == Kind::allgather;
     return is_for_all ? limit : std::min(limit, PARTIAL_PAYLOAD_BYTES);
 }
 
@@ -48,7 +48,7 @@ void Plan::complete(int rank, const Control& control) {
     const bool is_uniform = std::all_of(tensors.begin(), tensors.end(),
                                         [&](const TensorPlan& each) { return each.how == how; });
     is_combinable = is_reduction() && is_uniform && how.is_combinable();
-    const bool is_simple = motion == Kind::allreduce ? is_uniform
+    const bool is_simple = motion == Kind::allreduce   ? is_uniform
                            : motion == Kind::broadcast ? true
                                                        : tensors.size() == 1;
     const bool sends = (motion != Kind::broadcast && motion != Kind::scatter) || rank == root;

@@ -30,8 +30,9 @@ struct TensorPlan {
 };
 
 struct Plan {
-    Kind kind = Kind::barrier;   // as messages name it
-    Kind motion = Kind::barrier;  // how its data moves. That of a message is a scatter or a broadcast
+    Kind kind = Kind::barrier;  // as messages name it
+    Kind motion =
+        Kind::barrier;  // how its data moves. That of a message is a scatter or a broadcast
     bool is_named = true;
     Ranks members;  // empty for everyone
     int member_count = 0;

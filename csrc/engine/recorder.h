@@ -19,7 +19,8 @@ struct Label {
     std::string name;
 
     Label() = default;
-    explicit Label(const Op& op) : kind(op.plan->kind), is_named(op.plan->is_named), name(op.name()) {}
+    explicit Label(const Op& op)
+        : kind(op.plan->kind), is_named(op.plan->is_named), name(op.name()) {}
 };
 
 enum class Activity : uint8_t { op, waiting, transferring };

@@ -82,7 +82,8 @@ bool Sharing::may_write(const Crowd& crowd, Buffer& writer) {
     for (auto each = crowd.writers.find(&writer); each != crowd.writers.begin();) {
         const Op& earlier = *(*--each)->op;
         if (&earlier == writer.op) continue;
-        if (earlier.state() == State::held || !is_one_set(*earlier.plan, *writer.op->plan)) return false;
+        if (earlier.state() == State::held || !is_one_set(*earlier.plan, *writer.op->plan))
+            return false;
         follows_another = true;
         if (!crowd.is_merged) break;
     }

@@ -35,13 +35,14 @@ Ref text(View value) {
 }
 
 Ref bytes(View value) {
-    return Ref::take(PyBytes_FromStringAndSize(value.data(), static_cast<Py_ssize_t>(value.size())));
+    return Ref::take(
+        PyBytes_FromStringAndSize(value.data(), static_cast<Py_ssize_t>(value.size())));
 }
 
 Ref memory_view(const char* address, size_t size) {
     constexpr int WRITABLE = 0x200;  // PyBUF_WRITE, which the limited API names only from 3.11
-    return Ref::take(
-        PyMemoryView_FromMemory(const_cast<char*>(address), static_cast<Py_ssize_t>(size), WRITABLE));
+    return Ref::take(PyMemoryView_FromMemory(const_cast<char*>(address),
+                                             static_cast<Py_ssize_t>(size), WRITABLE));
 }
 
 Ref tuple(std::initializer_list<Ref> items) {

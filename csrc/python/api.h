@@ -84,7 +84,8 @@ class Caught {
 };
 
 // An older Python ends a thread that wants the GIL while it shuts down, by unwinding its stack. Our
-// destructors would then run without the GIL, so the thread sleeps instead, as it does in newer ones.
+// destructors would then run without the GIL, so the thread sleeps instead, as it does in newer
+// ones.
 template <class Call>
 auto or_sleep_for_ever(Call call) {
     bool is_unwinding = true;
@@ -99,7 +100,9 @@ auto or_sleep_for_ever(Call call) {
 template <class Work>
 auto without_gil(Work work) {
     PyThreadState* thread = PyEval_SaveThread();
-    const auto restore = [&] { or_sleep_for_ever([&] { return PyEval_RestoreThread(thread), 0; }); };
+    const auto restore = [&] {
+        or_sleep_for_ever([&] { return PyEval_RestoreThread(thread), 0; });
+    };
     std::exception_ptr error;
     decltype(work()) result{};
     try {
@@ -135,20 +138,26 @@ class Name {
     mutable PyObject* object_ = nullptr;
 };
 
-inline Ref attribute(PyObject* object, PyObject* name) { return Ref::take(PyObject_GetAttr(object, name)); }
-inline Ref attribute(PyObject* object, const char* name) { return Ref::take(PyObject_GetAttrString(object, name)); }
+inline Ref attribute(PyObject* object, PyObject* name) {
+    return Ref::take(PyObject_GetAttr(object, name));
+}
+inline Ref attribute(PyObject* object, const char* name) {
+    return Ref::take(PyObject_GetAttrString(object, name));
+}
 
 template <class... Objects>
 Ref call(PyObject* callable, const Objects&... arguments) {
     return Ref::take(or_sleep_for_ever([&] {
-        return PyObject_CallFunctionObjArgs(callable, static_cast<PyObject*>(arguments)..., nullptr);
+        return PyObject_CallFunctionObjArgs(callable, static_cast<PyObject*>(arguments)...,
+                                            nullptr);
     }));
 }
 
 template <class... Objects>
 Ref call_method(PyObject* object, PyObject* name, const Objects&... arguments) {
     return Ref::take(or_sleep_for_ever([&] {
-        return PyObject_CallMethodObjArgs(object, name, static_cast<PyObject*>(arguments)..., nullptr);
+        return PyObject_CallMethodObjArgs(object, name, static_cast<PyObject*>(arguments)...,
+                                          nullptr);
     }));
 }
 
@@ -235,7 +244,8 @@ template <class Convert>
 auto to_vector(PyObject* sequence, Convert convert) {
     const Ref items = as_tuple(sequence);
     std::vector<decltype(convert(sequence))> converted;
-    for (size_t i = 0, size = length(items); i < size; i++) converted.push_back(convert(item(items, i)));
+    for (size_t i = 0, size = length(items); i < size; i++)
+        converted.push_back(convert(item(items, i)));
     return converted;
 }
 

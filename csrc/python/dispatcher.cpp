@@ -23,7 +23,8 @@ constexpr size_t PROCESS_SET_FIELD = 2;
 // How the ops of one series are named.
 class Names {
   public:
-    explicit Names(Arguments arguments) : prefix_(to_string(arguments[0])), suffix_(to_string(arguments[1])) {}
+    explicit Names(Arguments arguments)
+        : prefix_(to_string(arguments[0])), suffix_(to_string(arguments[1])) {}
 
     // `given` is the op's own name, or null. Without one it takes the next number.
     void append(Bytes& out, PyObject* given) {
@@ -33,7 +34,9 @@ class Names {
         }
         std::array<char, 20> digits{};
         out.append(prefix_);
-        out.append({digits.data(), static_cast<size_t>(std::to_chars(digits.begin(), digits.end(), count_++).ptr - digits.data())});
+        out.append({digits.data(),
+                    static_cast<size_t>(std::to_chars(digits.begin(), digits.end(), count_++).ptr -
+                                        digits.data())});
     }
 
     Ref take(Arguments arguments) {
@@ -97,7 +100,8 @@ class Dispatcher {
         PyObject* const call = arguments[1];
         PyObject* const tensors = arguments[2];
         const bool in_place = arguments.flag(3);
-        for (Py_ssize_t i = 0; i < PyList_Size(queues_); i++) python::call(Ref::to(PyList_GetItem(queues_, i)));
+        for (Py_ssize_t i = 0; i < PyList_Size(queues_); i++)
+            python::call(Ref::to(PyList_GetItem(queues_, i)));
 
         Scratch scratch = std::move(spare_);
         const OnExit keep_its_memory([&] { spare_ = std::move(scratch); });
@@ -106,8 +110,9 @@ class Dispatcher {
         const bool has_form = describe(framework, call, name, tensors, in_place, scratch);
         const Entry* entry = has_form ? plans_->find(scratch.form) : nullptr;
         if (entry == nullptr) {
-            Ref handle = python::call(start_anew_, framework, call, tensors, boolean(in_place),
-                                      boolean(is_blocking), has_form ? bytes(scratch.form) : none());
+            Ref handle =
+                python::call(start_anew_, framework, call, tensors, boolean(in_place),
+                             boolean(is_blocking), has_form ? bytes(scratch.form) : none());
             return waits ? call_method(handle, WAIT) : handle;
         }
         const Ref channel = name == nullptr ? entry->channel : Ref();
@@ -115,7 +120,8 @@ class Dispatcher {
         Handle handle(entry->plan);
         names.append(handle->op.key, name);
         try {
-            handle->start(tensors, scratch.addresses.empty() ? nullptr : scratch.addresses.data(), is_blocking);
+            handle->start(tensors, scratch.addresses.empty() ? nullptr : scratch.addresses.data(),
+                          is_blocking);
         } catch (const Raised&) {
             if (name != nullptr) throw;
             const Caught caught;
@@ -127,9 +133,10 @@ class Dispatcher {
 
     static bool is_text(PyObject* object) { return Py_TYPE(object) == &PyUnicode_Type; }
 
-    // Returns false if the op can have no form. An error is left to the checks, which meet it again.
-    bool describe(PyObject* framework, PyObject* call, PyObject* name, PyObject* tensors, bool in_place,
-                  Scratch& scratch) {
+    // Returns false if the op can have no form. An error is left to the checks, which meet it
+    // again.
+    bool describe(PyObject* framework, PyObject* call, PyObject* name, PyObject* tensors,
+                  bool in_place, Scratch& scratch) {
         if ((name != nullptr && !is_text(name)) || Py_TYPE(tensors) != &PyList_Type) return false;
         Bytes& form = scratch.form;
         form.clear();
@@ -140,7 +147,8 @@ class Dispatcher {
                    put_tensors(framework, tensors, in_place, scratch);
         } catch (const Raised&) {
             const Caught caught;
-            if (!caught.is(PyExc_TypeError) && !caught.is(PyExc_ValueError) && !caught.is(PyExc_RuntimeError))
+            if (!caught.is(PyExc_TypeError) && !caught.is(PyExc_ValueError) &&
+                !caught.is(PyExc_RuntimeError))
                 caught.raise_again();
             return false;
         }
@@ -178,7 +186,9 @@ class Dispatcher {
     bool put_tensors(PyObject* framework, PyObject* tensors, bool in_place, Scratch& scratch) {
         Bytes& form = scratch.form;
         const size_t start = form.size();
-        const auto tensor_at = [&](Py_ssize_t index) { return Ref::to(PyList_GetItem(tensors, index)); };
+        const auto tensor_at = [&](Py_ssize_t index) {
+            return Ref::to(PyList_GetItem(tensors, index));
+        };
         const Py_ssize_t count = PyList_Size(tensors);
         scratch.addresses.clear();
         if (const Ref reader = attribute(framework, READER); reader != Py_None) {
@@ -197,7 +207,8 @@ class Dispatcher {
             put_object(form, item(spec, 0));
             put_object(form, item(spec, 2));
             put_plain(form, length(shape));
-            for (size_t axis = 0; axis < length(shape); axis++) put_plain(form, to_integer(item(shape, axis)));
+            for (size_t axis = 0; axis < length(shape); axis++)
+                put_plain(form, to_integer(item(shape, axis)));
         }
         return true;
     }
@@ -210,7 +221,8 @@ class Dispatcher {
         const Ref known = known_;
         PyObject* first = PyDict_GetItemWithError(known, object);
         if (first == nullptr) {
-            if (PyErr_Occurred() != nullptr || PyDict_SetItem(known, object, object) != 0) throw Raised();
+            if (PyErr_Occurred() != nullptr || PyDict_SetItem(known, object, object) != 0)
+                throw Raised();
             first = object;
         }
         if (first == object && known == known_) recent = object;
@@ -219,9 +231,10 @@ class Dispatcher {
 
     Ref start_anew_ = none();
     const Ref queues_;
-    uint64_t generation_ = 0;  // each form starts with it, so none outlives the objects that it names
+    uint64_t generation_ =
+        0;  // each form starts with it, so none outlives the objects that it names
     std::unique_ptr<OwningTable<Entry>> plans_ = std::make_unique<OwningTable<Entry>>();
-    Ref known_;                          // each object as its own key
+    Ref known_;                            // each object as its own key
     std::array<PyObject*, 256> recent_{};  // some of those, by address
     Scratch spare_;
 };
@@ -233,7 +246,7 @@ void add_dispatcher(PyObject* module) {
     add_type<Dispatcher>(module, "hvdbind._native.Dispatcher",
                          {
                              define<&Dispatcher::on_miss>("on_miss"),
- define<&Dispatcher::start>("start"),
+                             define<&Dispatcher::start>("start"),
                              define<&Dispatcher::run>("run"),
                              define<&Dispatcher::remember>("remember"),
                              define<&Dispatcher::forget>("forget"),

@@ -25,7 +25,8 @@ struct ArenaOwner {
         const Spinning spinning{is_true(arguments[3]), to_real(arguments[4])};
         if (rank < 0 || rank >= size || size > MOST_RANKS_ON_A_HOST)
             raise(PyExc_ValueError, "a host has no place for that rank");
-        arena = std::make_shared<Arena>(map_file(to_int(arguments[0]), rank, size), rank, size, spinning);
+        arena = std::make_shared<Arena>(map_file(to_int(arguments[0]), rank, size), rank, size,
+                                        spinning);
     }
 
     Ref leave(Arguments /*arguments*/) const { return arena->leave(), none(); }
@@ -37,7 +38,9 @@ struct ArenaOwner {
 class Carrier final : public Library {
   public:
     Carrier(EngineOwner& engine, Ref carrier)
-        : engine_(engine), carrier_(std::move(carrier)), can_sum_(is_true(attribute(carrier_, "can_sum"))) {}
+        : engine_(engine),
+          carrier_(std::move(carrier)),
+          can_sum_(is_true(attribute(carrier_, "can_sum"))) {}
 
     bool can_sum() const override { return can_sum_; }
 
@@ -45,12 +48,14 @@ class Carrier final : public Library {
         const auto convert = [](const Part& part) {
             return tuple({number(part.peer), memory_view(part.address, part.bytes)});
         };
-        engine_.call_back([&] { call_method(carrier_, "start", list(sends, convert), list(receives, convert)); });
+        engine_.call_back(
+            [&] { call_method(carrier_, "start", list(sends, convert), list(receives, convert)); });
     }
 
     void start_sum(char* address, size_t bytes, Dtype dtype) override {
         const char* name = DTYPE_NAMES.at(static_cast<size_t>(dtype));
-        engine_.call_back([&] { call_method(carrier_, "start_sum", memory_view(address, bytes), text(name)); });
+        engine_.call_back(
+            [&] { call_method(carrier_, "start_sum", memory_view(address, bytes), text(name)); });
     }
 
     bool finish() override {
@@ -58,7 +63,9 @@ class Carrier final : public Library {
     }
 
     void begin(const Group& group, Serial serial) override {
-        engine_.call_back([&] { call_method(carrier_, "begin", as_tuple(numbers(group.ranks)), to_python(serial)); });
+        engine_.call_back([&] {
+            call_method(carrier_, "begin", as_tuple(numbers(group.ranks)), to_python(serial));
+        });
     }
 
     void end() override {
@@ -73,7 +80,8 @@ class Carrier final : public Library {
     void abandon() override {
         with_gil([&] {
             const PyObject* result = guarded([&] { return call_method(carrier_, "abandon"); });
-            result != nullptr ? Py_DecRef(const_cast<PyObject*>(result)) : PyErr_WriteUnraisable(carrier_);
+            result != nullptr ? Py_DecRef(const_cast<PyObject*>(result))
+                              : PyErr_WriteUnraisable(carrier_);
         });
     }
 
@@ -97,7 +105,8 @@ EngineOwner::EngineOwner(Arguments arguments)
     const int rank = to_int(arguments[0]);
     const int size = to_int(arguments[1]);
     std::shared_ptr<Arena> arena;
-    if (arguments[3] != Py_None || !has_network_) arena = Object<ArenaOwner>::of(arguments[3]).arena;
+    if (arguments[3] != Py_None || !has_network_)
+        arena = Object<ArenaOwner>::of(arguments[3]).arena;
     if (!has_network_) {
         core_ = std::make_unique<Engine>(rank, size, std::make_unique<HostControl>(arena),
                                          std::make_unique<SharedMemory>(arena));
@@ -106,8 +115,8 @@ EngineOwner::EngineOwner(Arguments arguments)
     const auto field = [&](const char* name) { return attribute(arguments[4], name); };
     core_ = std::make_unique<Engine>(
         rank, size,
-        std::make_unique<TreeControl>(to_int(field("link")), to_string(field("relay_host")), rank, size,
-                                      to_real(field("tick_seconds"))),
+        std::make_unique<TreeControl>(to_int(field("link")), to_string(field("relay_host")), rank,
+                                      size, to_real(field("tick_seconds"))),
         std::make_unique<Network>(std::make_unique<Carrier>(*this, field("carrier")),
                                   to_vector(field("hosts"), to_int), arena, rank,
                                   to_size(field("fusion_bytes"))));
@@ -124,11 +133,13 @@ void EngineOwner::fail_in_the_core() {
     if (core_error_) std::rethrow_exception(std::exchange(core_error_, nullptr));
     if (caught.is(rank_lost_type)) throw RankLost(NOBODY);
     try {
-        const bool is_waiting = std::any_of(waiters_.begin(), waiters_.end(),
-                                            [](const Waiter& each) { return each.thread == this_thread(); });
+        const bool is_waiting =
+            std::any_of(waiters_.begin(), waiters_.end(),
+                        [](const Waiter& each) { return each.thread == this_thread(); });
         if (is_waiting && !is_true(call_method(wording_, "is_ours", caught.value())))
             raised_.insert_or_assign(this_thread(), caught);
-        throw DroppedOut(Fault::saying(Cause::error, to_string(call_method(wording_, "cause", caught.value()))));
+        throw DroppedOut(
+            Fault::saying(Cause::error, to_string(call_method(wording_, "cause", caught.value()))));
     } catch (const Raised&) {
         PyErr_Clear();
         throw DroppedOut(Fault::saying(Cause::error, "an exception has ended a transfer."));
@@ -157,7 +168,8 @@ void EngineOwner::retire(std::unique_ptr<Operation> operation) {
 }
 
 Ref EngineOwner::sweep(Arguments /*arguments*/) {
-    for (std::unique_ptr<Operation>& operation : std::exchange(unended_, {})) retire(std::move(operation));
+    for (std::unique_ptr<Operation>& operation : std::exchange(unended_, {}))
+        retire(std::move(operation));
     return none();
 }
 
@@ -201,7 +213,8 @@ Ref EngineOwner::await_callbacks(Arguments /*arguments*/) {
     std::vector<Ref> functions;
     for (const Op* op : without_gil([&] { return core_->await_callbacks(); })) {
         const auto entry = callbacks_.extract(op);
-        functions.insert(functions.end(), entry.mapped().functions.begin(), entry.mapped().functions.end());
+        functions.insert(functions.end(), entry.mapped().functions.begin(),
+                         entry.mapped().functions.end());
     }
     return list(functions, [](const Ref& function) { return function; });
 }
@@ -217,7 +230,9 @@ Ref EngineOwner::await_notes(Arguments arguments) {
     return list(core_->take_notes(), text);
 }
 
-Ref EngineOwner::publish(Arguments arguments) { return core_->publish(to_string(arguments[0])), none(); }
+Ref EngineOwner::publish(Arguments arguments) {
+    return core_->publish(to_string(arguments[0])), none();
+}
 
 Ref EngineOwner::survey(Arguments /*arguments*/) { return to_python(core_->survey()); }
 
@@ -228,9 +243,12 @@ Ref EngineOwner::waiters(Arguments /*arguments*/) {
         Label label;
     };
     std::vector<Copy> copies;  // since making an object may let another thread run
-    for (const Waiter& each : waiters_) copies.push_back({each.thread, each.op->sequence, Label(*each.op)});
+    for (const Waiter& each : waiters_)
+        copies.push_back({each.thread, each.op->sequence, Label(*each.op)});
     return list(copies, [](const Copy& each) {
-        return record({{"thread", number(each.thread)}, {"op", number(each.sequence)}, {"label", to_python(each.label)}});
+        return record({{"thread", number(each.thread)},
+                       {"op", number(each.sequence)},
+                       {"label", to_python(each.label)}});
     });
 }
 
@@ -246,11 +264,17 @@ Ref EngineOwner::declare_waiting(Arguments arguments) {
     return none();
 }
 
-Ref EngineOwner::set_recording(Arguments arguments) { return core_->recorder().turn(is_true(arguments[0])), none(); }
+Ref EngineOwner::set_recording(Arguments arguments) {
+    return core_->recorder().turn(is_true(arguments[0])), none();
+}
 
-Ref EngineOwner::take_records(Arguments /*arguments*/) { return to_python(core_->recorder().take()); }
+Ref EngineOwner::take_records(Arguments /*arguments*/) {
+    return to_python(core_->recorder().take());
+}
 
-Ref EngineOwner::report_gone(Arguments arguments) { return core_->report_gone(to_ranks(arguments[0])), none(); }
+Ref EngineOwner::report_gone(Arguments arguments) {
+    return core_->report_gone(to_ranks(arguments[0])), none();
+}
 
 Ref EngineOwner::departures(Arguments /*arguments*/) {
     const Departures known = core_->departures();
@@ -279,7 +303,8 @@ Ref EngineOwner::share_bytes(Arguments arguments) {
     Bytes all;
     take_part([&](const Transfer& transfer) {
         const size_t members = transfer.group.size();
-        core_->transport().allgather(transfer, own.data(), all.reset(members * own.size()), Sizes(members, own.size()));
+        core_->transport().allgather(transfer, own.data(), all.reset(members * own.size()),
+                                     Sizes(members, own.size()));
     });
     return bytes(all);
 }
@@ -307,7 +332,8 @@ Ref EngineOwner::drop_out(Arguments arguments) {
 
 void add_engine(PyObject* module) {
     pthread_atfork(nullptr, nullptr, [] { forks++; });
-    const Ref rank_lost = Ref::take(PyErr_NewException("hvdbind._native.RankLost", nullptr, nullptr));
+    const Ref rank_lost =
+        Ref::take(PyErr_NewException("hvdbind._native.RankLost", nullptr, nullptr));
     add_to(module, "RankLost", rank_lost);
     rank_lost_type = rank_lost;
     add_type<ArenaOwner>(module, "hvdbind._native.Arena", {define<&ArenaOwner::leave>("leave")});

@@ -31,7 +31,8 @@ class EngineOwner {
         throw Raised();
     }
 
-    // For the driver. An exception in `work` ends the transfer, and usually this rank's part in the job.
+    // For the driver. An exception in `work` ends the transfer, and usually this rank's part in the
+    // job.
     template <class Work>
     auto call_back(Work work) {
         return with_gil([&] {

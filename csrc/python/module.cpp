@@ -20,7 +20,9 @@ Ref memory_file(Arguments /*arguments*/) {
     return number(fd);
 }
 
-Ref view(Arguments arguments) { return memory_view(to_address(arguments[0]), to_size(arguments[1])); }
+Ref view(Arguments arguments) {
+    return memory_view(to_address(arguments[0]), to_size(arguments[1]));
+}
 
 // The start of the structure that NumPy documents as its array interface for C.
 struct ArrayInterface {
@@ -45,7 +47,8 @@ Ref array_address(Arguments arguments) {
 Ref prefer_huge_pages(Arguments arguments) {
     char* data = to_address(arguments[0]);
     const size_t into_page = reinterpret_cast<uintptr_t>(data) % static_cast<size_t>(getpagesize());
-    madvise(data - into_page, to_size(arguments[1]) + into_page, MADV_HUGEPAGE);  // it is only advice
+    madvise(data - into_page, to_size(arguments[1]) + into_page,
+            MADV_HUGEPAGE);  // it is only advice
     return none();
 }
 
@@ -75,14 +78,21 @@ Ref make_module() {
         define<read_running_seconds>("running_seconds"),
         PyMethodDef{},
     };
-    static PyModuleDef definition{
-        PyModuleDef_HEAD_INIT, "hvdbind._native", nullptr, -1, functions.data(), nullptr, nullptr, nullptr, nullptr};
+    static PyModuleDef definition{PyModuleDef_HEAD_INIT,
+                                  "hvdbind._native",
+                                  nullptr,
+                                  -1,
+                                  functions.data(),
+                                  nullptr,
+                                  nullptr,
+                                  nullptr,
+                                  nullptr};
     Ref module = Ref::take(PyModule_Create(&definition));
     add_to(module, "FAN_OUT", number(FAN_OUT));
     add_to(module, "MOST_RANKS_ON_A_HOST", number(MOST_RANKS_ON_A_HOST));
     add_to(module, "NAME_TAKEN_SECONDS", real(NAME_TAKEN_SECONDS));
-    for (const auto add : {add_engine, add_operations, add_dispatcher, add_handles, add_torch_reader,
-                           add_relay, add_xla_handler})
+    for (const auto add : {add_engine, add_operations, add_dispatcher, add_handles,
+                           add_torch_reader, add_relay, add_xla_handler})
         add(module);
     return module;
 }

@@ -25,7 +25,9 @@ class StagingAssistant final : public Assistant {
 
     bool move(Op& op, const Transfer& transfer, const std::vector<Share>& shares) override {
         return engine_.call_back_during(transfer, [&] {
-            const Ref spans = call_method(staging_, "move", to_python(Label(op)), as_tuple(numbers(transfer.group.ranks)), to_python(shares));
+            const Ref spans =
+                call_method(staging_, "move", to_python(Label(op)),
+                            as_tuple(numbers(transfer.group.ranks)), to_python(shares));
             for (size_t i = 0; spans != Py_None && i < op.buffers.size(); i++) {
                 op.buffers[i].input.first = to_address(item(item(spans, i), 0));
                 op.buffers[i].reserved = to_address(item(item(spans, i), 1));
@@ -91,7 +93,8 @@ PlanOwner::PlanOwner(Arguments arguments)
     core.signature = to_string(field("signature"));
     core.id = Reader(to_view(field("digest"))).plain<PlanId>();
     core.tensors = to_vector(field("inputs"), [](PyObject* input) {
-        return TensorPlan{to_size(item(input, 0)), to_size(item(input, 1)), to_reduction(item(input, 2))};
+        return TensorPlan{to_size(item(input, 0)), to_size(item(input, 1)),
+                          to_reduction(item(input, 2))};
     });
     core.in_place = is_true(field("in_place"));
     core.has_result = is_true(field("has_result"));
@@ -106,7 +109,8 @@ PlanOwner::PlanOwner(Arguments arguments)
     is_assisted = is_true(field("is_assisted"));
     may_be_assisted = is_true(field("may_be_assisted"));
     reserves_early = is_true(field("reserves_early"));
-    if (const Ref found = field("reader"); found != Py_None) reader = &Object<TorchReader>::of(found);
+    if (const Ref found = field("reader"); found != Py_None)
+        reader = &Object<TorchReader>::of(found);
     expect(field("expected"), header);
 }
 
@@ -117,7 +121,8 @@ void PlanOwner::expect(PyObject* specs, std::string root_header) {
         return Expectation::Result{Ref::to(item(sized, 0)), Ref::to(shape), to_size(item(sized, 1)),
                                    length(shape) != 0 ? to_size(item(shape, 0)) : 0};
     };
-    expected = std::make_shared<Expectation>(Expectation{to_vector(specs, convert), std::move(root_header)});
+    expected = std::make_shared<Expectation>(
+        Expectation{to_vector(specs, convert), std::move(root_header)});
 }
 
 Ref PlanOwner::start(Arguments arguments) {
@@ -131,7 +136,8 @@ Ref PlanOwner::refuse(Arguments arguments) {
     const Handle handle(Object<PlanOwner>::holding(*this));
     handle->op.key.append(to_view(to_utf8(arguments[0])));
     handle->op.is_refusal = true;
-    handle->op.fault = std::make_unique<Fault>(Fault::saying(Cause::refused, to_string(arguments[1])));
+    handle->op.fault =
+        std::make_unique<Fault>(Fault::saying(Cause::refused, to_string(arguments[1])));
     handle->submit();
     return none();
 }
@@ -163,8 +169,10 @@ void Operation::start(PyObject* tensors, char* const* addresses, bool is_blockin
     held_.resize(op.buffers.size());
     for (size_t i = 0; i < count; i++)
         held_[i].tensor = Ref::take(PySequence_GetItem(tensors, static_cast<Py_ssize_t>(i)));
-    is_read_ = plan().reader != nullptr && !plan().is_assisted && (count == 0 || take_read(addresses));
-    if (count == 0 && (plan().may_be_assisted || plan().is_assisted)) take_assistant(tensors, plan().is_assisted);
+    is_read_ =
+        plan().reader != nullptr && !plan().is_assisted && (count == 0 || take_read(addresses));
+    if (count == 0 && (plan().may_be_assisted || plan().is_assisted))
+        take_assistant(tensors, plan().is_assisted);
     if (count != 0 && !is_read_) take_through_adapter(tensors);
     if (!op.is_assisted()) reserve_results();
     if (is_read_ && op.plan->in_place) {
@@ -175,7 +183,8 @@ void Operation::start(PyObject* tensors, char* const* addresses, bool is_blockin
 }
 
 void Operation::submit() {
-    if (!plan().engine.core().submit(op)) plan().engine.raise_from("duplicate", to_python(Label(op)));
+    if (!plan().engine.core().submit(op))
+        plan().engine.raise_from("duplicate", to_python(Label(op)));
     is_submitted_ = true;
 }
 
@@ -189,7 +198,8 @@ bool Operation::take_read(char* const* addresses) {
         if (op.is_blocking) continue;
         held_[i].memory = TorchReader::storage_of(held_[i].tensor);
         buffer.input.storage = plan().reader->watch(held_[i].memory);
-        if (!buffer.input.storage.holds(buffer.claim)) return false;  // the adapter says what is wrong
+        if (!buffer.input.storage.holds(buffer.claim))
+            return false;  // the adapter says what is wrong
     }
     may_have_moved_ = !op.is_blocking;
     return true;
@@ -201,7 +211,8 @@ void Operation::take_through_adapter(PyObject* tensors) {
         held_[i].delivered_at = nullptr;
         if (!op.plan->may_share_memory) {
             held_[i].memory = call_method(owner.framework, STAGE, held_[i].tensor);
-            op.buffers[i].input.first = to_address(call_method(owner.framework, ADDRESS, held_[i].memory));
+            op.buffers[i].input.first =
+                to_address(call_method(owner.framework, ADDRESS, held_[i].memory));
         } else if (owner.is_assisted || !locate(i)) {
             return take_assistant(tensors, true);
         }
@@ -220,11 +231,13 @@ bool Operation::locate(size_t index) {
         const auto to_axis = [](PyObject* axis) {
             return Layout::Axis{to_size(item(axis, 0)), to_integer(item(axis, 1))};
         };
-        buffer.input.layout = std::make_unique<Layout>(to_vector(axes, to_axis), item_bytes(tensor.how.dtype));
+        buffer.input.layout =
+            std::make_unique<Layout>(to_vector(axes, to_axis), item_bytes(tensor.how.dtype));
     }
     if (PyObject* words = item(location, 3); words != Py_None && tensor.bytes != 0)
-        buffer.input.storage = StorageWatch({reinterpret_cast<uintptr_t*>(to_address(item(words, 0))),
-                                             reinterpret_cast<size_t*>(to_address(item(words, 1)))});
+        buffer.input.storage =
+            StorageWatch({reinterpret_cast<uintptr_t*>(to_address(item(words, 0))),
+                          reinterpret_cast<size_t*>(to_address(item(words, 1)))});
     buffer.claim = buffer.input.extent(tensor.bytes);
     return true;
 }
@@ -260,7 +273,8 @@ void Operation::reserve_results() {
         } catch (const Raised&) {
             const Caught caught;
             const bool is_too_large = caught.is(PyExc_MemoryError) || caught.is(PyExc_RuntimeError);
-            if (!owner.has_open_shapes() || !is_too_large || bytes <= COPY_CHUNK_BYTES) caught.raise_again();
+            if (!owner.has_open_shapes() || !is_too_large || bytes <= COPY_CHUNK_BYTES)
+                caught.raise_again();
             continue;
         }
         op.buffers[i].reserved = address_of(held_[i].result);
@@ -278,7 +292,8 @@ Ref Operation::allocate(size_t index, bool is_at_start) const {
     const PlanOwner& owner = plan();
     const Expectation::Result& result = expected_->results[index];
     if (is_read_ && owner.reader->can_allocate(result.bytes)) {
-        if (result.prototype == nullptr) result.prototype = call_method(owner.description, "prototype", result.spec);
+        if (result.prototype == nullptr)
+            result.prototype = call_method(owner.description, "prototype", result.spec);
         return TorchReader::allocate(result.prototype, result.shape);
     }
     PyObject* like = held_[index].memory;
@@ -292,7 +307,8 @@ void Operation::use_the_wait() {
     plan().engine.core().post_now();
     if (tensors_ != nullptr) plan().reader->note_writes(std::exchange(tensors_, {}));
     for (size_t i = 0; i < expected_->results.size(); i++) {
-        if (held_[i].result != nullptr || expected_->results[i].bytes > SMALL_RESULT_BYTES) continue;
+        if (held_[i].result != nullptr || expected_->results[i].bytes > SMALL_RESULT_BYTES)
+            continue;
         hold_storages();
         held_[i].result = allocate(i, true);
     }
@@ -368,7 +384,8 @@ Ref Operation::collect() {
         Ref result = in_place ? collect_in_place(i) : collect_new(i);
         PyList_SetItem(results, static_cast<Py_ssize_t>(i), result.release());
     }
-    if (op.plan->motion == Kind::alltoall && PyList_Append(results, received_rows()) != 0) throw Raised();
+    if (op.plan->motion == Kind::alltoall && PyList_Append(results, received_rows()) != 0)
+        throw Raised();
     if (!in_place) results_ = results;
     return results;
 }
@@ -382,8 +399,10 @@ void Operation::learn_shapes() {
         is_right = expected_->results[i].rows == op.buffers[i].result_rows;
     if (is_right) return;
     PlanOwner& owner = plan();
-    const Ref rows = list(op.buffers, [](const Buffer& buffer) { return number(buffer.result_rows); });
-    owner.expect(call_method(owner.description, "results", rows, text(header)), std::string(header));
+    const Ref rows =
+        list(op.buffers, [](const Buffer& buffer) { return number(buffer.result_rows); });
+    owner.expect(call_method(owner.description, "results", rows, text(header)),
+                 std::string(header));
     expected_ = owner.expected;
     for (size_t i = 0; i < held_.size(); i++) {
         Buffer& buffer = op.buffers[i];
@@ -414,15 +433,18 @@ Ref Operation::collect_new(size_t index) {
 Ref Operation::collect_in_place(size_t index) {
     Held& held = held_[index];
     const PlanOwner& owner = plan();
-    if (!op.plan->may_share_memory) return call_method(owner.framework, DELIVER, held.memory, held.tensor, Py_True);
+    if (!op.plan->may_share_memory)
+        return call_method(owner.framework, DELIVER, held.memory, held.tensor, Py_True);
     if (!may_have_moved_) return held.tensor;
     char* address = address_of(held.tensor);
     if (address == held.delivered_at) return held.tensor;
     Ref values = held.memory;
     if (is_read_) {
         TensorMemory& input = op.buffers[index].input;
-        if (!input.refresh() || input.first == address) return held.tensor;  // the storage has moved
-        values = call_method(owner.framework, EMPTY, item(attribute(owner.description, "specs"), index));
+        if (!input.refresh() || input.first == address)
+            return held.tensor;  // the storage has moved
+        values =
+            call_method(owner.framework, EMPTY, item(attribute(owner.description, "specs"), index));
         char* copy = address_of(values);
         if (!input.refresh()) return held.tensor;
         input.pack(copy, op.plan->tensors[index].bytes);
@@ -450,7 +472,8 @@ Ref Operation::received_rows() const {
         received.emplace_back(parcel.rank, share.rows.at(me));
     });
     std::sort(received.begin(), received.end());
-    return call_method(plan().description, "counts", list(received, [](auto each) { return number(each.second); }));
+    return call_method(plan().description, "counts",
+                       list(received, [](auto each) { return number(each.second); }));
 }
 
 Handle::Handle(const Ref& plan) : operation_(Object<PlanOwner>::of(plan).engine.new_operation()) {
@@ -465,7 +488,8 @@ Handle::~Handle() {
 }
 
 Ref Handle::when_done(Arguments arguments) {
-    operation_->plan().engine.when_done(operation_->op, Object<Handle>::holding(*this), Ref::to(arguments[0]));
+    operation_->plan().engine.when_done(operation_->op, Object<Handle>::holding(*this),
+                                        Ref::to(arguments[0]));
     return none();
 }
 

@@ -101,7 +101,7 @@ class Operation {
     Ref results_;
     bool is_submitted_ = false;
     bool is_abandoned_ = false;
-    bool is_read_ = false;       // by the torch reader
+    bool is_read_ = false;        // by the torch reader
     bool may_have_moved_ = true;  // since other code has run meanwhile
 };
 

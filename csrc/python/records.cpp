@@ -29,7 +29,8 @@ Ref to_dict(const RanksByText& entries) {
 Ref to_python(const Ranks& ranks) {
     Bytes words;
     for (size_t i = 0; i < ranks.words(); i++) put_plain(words, ranks.word(i));
-    return call_method(reinterpret_cast<PyObject*>(&PyLong_Type), "from_bytes", bytes(words), text("little"));
+    return call_method(reinterpret_cast<PyObject*>(&PyLong_Type), "from_bytes", bytes(words),
+                       text("little"));
 }
 
 Ranks to_ranks(PyObject* mask) {
@@ -59,7 +60,9 @@ Ref to_python(const Fault& fault) {
 }
 
 Ref to_python(const Share& share) {
-    return record({{"rows", numbers(share.rows)}, {"header", text(share.header)}, {"card", text(share.card)}});
+    return record({{"rows", numbers(share.rows)},
+                   {"header", text(share.header)},
+                   {"card", text(share.card)}});
 }
 
 Ref to_python(const Record& record) {
@@ -89,20 +92,22 @@ Ref to_python(const Survey& survey) {
                        {"labels", to_python(transfer.labels)},
                        {"slow_rank", number(transfer.slow_rank)}});
     };
-    return record({{"unmatched", list(survey.unmatched, unmatched)},
-                   {"transfer", survey.transfer ? slow(*survey.transfer) : none()},
-                   {"full_rank", survey.obstacle.rank != NOBODY ? number(survey.obstacle.rank) : none()},
-                   {"full_relay", text(survey.obstacle.relay)},
-                   {"call_sites", to_dict(survey.call_sites)},
-                   {"silent_relays", to_dict(survey.silent_relays)},
-                   {"cut_off", to_python(survey.cut_off)}});
+    return record(
+        {{"unmatched", list(survey.unmatched, unmatched)},
+         {"transfer", survey.transfer ? slow(*survey.transfer) : none()},
+         {"full_rank", survey.obstacle.rank != NOBODY ? number(survey.obstacle.rank) : none()},
+         {"full_relay", text(survey.obstacle.relay)},
+         {"call_sites", to_dict(survey.call_sites)},
+         {"silent_relays", to_dict(survey.silent_relays)},
+         {"cut_off", to_python(survey.cut_off)}});
 }
 
 Kind to_kind(PyObject* name) { return named<Kind>(name, KIND_NAMES); }
 
 Reduction to_reduction(PyObject* fields) {
     const size_t op = to_size(item(fields, 1));
-    if (op > static_cast<size_t>(ReduceOp::last)) raise(PyExc_ValueError, "there is no such reduce op");
+    if (op > static_cast<size_t>(ReduceOp::last))
+        raise(PyExc_ValueError, "there is no such reduce op");
     return {named<Dtype>(item(fields, 0), DTYPE_NAMES), static_cast<ReduceOp>(op),
             to_int(item(fields, 4)), to_real(item(fields, 2)), to_real(item(fields, 3))};
 }

@@ -8,7 +8,8 @@ namespace {
 
 class RelayOwner {
   public:
-    explicit RelayOwner(Arguments arguments) : server_(place_from(arguments), to_int(arguments[5])) {}
+    explicit RelayOwner(Arguments arguments)
+        : server_(place_from(arguments), to_int(arguments[5])) {}
 
     Ref admit(Arguments arguments) {
         server_.admit(to_int(arguments[0]), to_ranks(arguments[1]), to_string(arguments[2]));
@@ -26,7 +27,11 @@ class RelayOwner {
 
   private:
     static RelayPlace place_from(Arguments arguments) {
-        RelayPlace place{to_int(arguments[0]), to_ranks(arguments[1]), to_ranks(arguments[2]), {}, to_real(arguments[3])};
+        RelayPlace place{to_int(arguments[0]),
+                         to_ranks(arguments[1]),
+                         to_ranks(arguments[2]),
+                         {},
+                         to_real(arguments[3])};
         if (arguments[4] != Py_None) place.parent_host = to_string(arguments[4]);
         return place;
     }

@@ -15,7 +15,8 @@ const Name SHAPE("shape");
 const Name UNTYPED_STORAGE("untyped_storage");
 
 bool is_among(const void* object, const std::vector<Ref>& objects) {
-    return std::any_of(objects.begin(), objects.end(), [&](PyObject* each) { return each == object; });
+    return std::any_of(objects.begin(), objects.end(),
+                       [&](PyObject* each) { return each == object; });
 }
 
 }  // namespace
@@ -28,13 +29,15 @@ TorchReader::TorchReader(Arguments arguments)
       address_offset_(to_size(item(arguments[4], 0))),
       size_offset_(to_size(item(arguments[4], 1))) {}
 
-// A tensor that is not dense raises when it is asked for its address, and the adapter then says why.
+// A tensor that is not dense raises when it is asked for its address, and the adapter then says
+// why.
 char* TorchReader::read(PyObject* tensor, Bytes& form) const {
     if (!is_among(Py_TYPE(tensor), types_) || attribute(tensor, IS_CPU) != Py_True) return nullptr;
     char* address = address_of(tensor);
     if (address == nullptr || call_method(tensor, IS_CONTIGUOUS) != Py_True) return nullptr;
     const Ref dtype = attribute(tensor, DTYPE);  // of which there is one object for each
-    if (is_among(dtype, complex_dtypes_) && call_method(tensor, IS_CONJ) != Py_False) return nullptr;
+    if (is_among(dtype, complex_dtypes_) && call_method(tensor, IS_CONJ) != Py_False)
+        return nullptr;
     if (call_method(tensor, IS_NEG) != Py_False) return nullptr;
     const Ref shape = attribute(tensor, SHAPE);
     const auto dimensions = static_cast<size_t>(PyTuple_Size(shape));
@@ -46,7 +49,9 @@ char* TorchReader::read(PyObject* tensor, Bytes& form) const {
 
 Ref TorchReader::storage_of(PyObject* tensor) { return call_method(tensor, UNTYPED_STORAGE); }
 
-char* TorchReader::address_of(PyObject* tensor) { return to_address(call_method(tensor, DATA_PTR)); }
+char* TorchReader::address_of(PyObject* tensor) {
+    return to_address(call_method(tensor, DATA_PTR));
+}
 
 StorageWatch TorchReader::watch(PyObject* storage) const {
     const char* words = to_address(attribute(storage, CDATA));
@@ -58,6 +63,8 @@ Ref TorchReader::allocate(PyObject* prototype, PyObject* shape) {
     return call_method(prototype, NEW_EMPTY, shape);
 }
 
-void add_torch_reader(PyObject* module) { add_type<TorchReader>(module, "hvdbind._native.TorchReader", {}); }
+void add_torch_reader(PyObject* module) {
+    add_type<TorchReader>(module, "hvdbind._native.TorchReader", {});
+}
 
 }  // namespace hvdbind::python

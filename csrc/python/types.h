@@ -74,7 +74,8 @@ struct Object {
         return Ref::take(object);
     }
 
-    static PyObject* construct(PyTypeObject* /*type*/, PyObject* arguments, PyObject* /*keywords*/) {
+    static PyObject* construct(PyTypeObject* /*type*/, PyObject* arguments,
+                               PyObject* /*keywords*/) {
         return guarded([&]() -> Ref {
             if constexpr (std::is_constructible_v<T, Arguments>) {
                 const auto items = to_vector(arguments, [](PyObject* each) { return each; });
@@ -118,7 +119,8 @@ PyMethodDef define(const char* name) noexcept {
                 }
             });
         };
-    return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(entry)), FAST_CALL, nullptr};
+    return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(entry)), FAST_CALL,
+            nullptr};
 }
 
 inline void add_to(PyObject* module, const char* name, const Ref& value) {

@@ -125,7 +125,8 @@ Ref without_token(const xla::Buffers& buffers) {
             PyTuple_SetItem(shape, axis, number(buffer.dimensions[axis]).release());
         std::array fields{Ref::take(PyObject_GetItem(given.dtypes, number(buffer.dtype))), shape,
                           Ref::take(PyLong_FromVoidPtr(buffer.data)), none()};
-        Ref record = Ref::take(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(given.buffer_type), fields.size()));
+        Ref record = Ref::take(
+            PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(given.buffer_type), fields.size()));
         for (size_t field = 0; field < fields.size(); field++)
             PyTuple_SetItem(record, static_cast<Py_ssize_t>(field), fields[field].release());
         PyList_SetItem(made, i - 1, record.release());
@@ -134,7 +135,8 @@ Ref without_token(const xla::Buffers& buffers) {
 }
 
 void* new_error(const xla::Frame& frame) {
-    xla::Error error{{sizeof error, nullptr}, "hvdbind could not word an error", xla::INTERNAL_ERROR};
+    xla::Error error{
+        {sizeof error, nullptr}, "hvdbind could not word an error", xla::INTERNAL_ERROR};
     Ref status;
     try {
         status = call(given.status_of, Caught().value());
@@ -172,8 +174,11 @@ Ref xla_handler(Arguments arguments) {
 
 template <size_t STAGES>
 bool register_with(const xla::Api& api, View name, View platform) {
-    xla::Registration<STAGES> registration{
-        {sizeof registration, nullptr}, {name.data(), name.size()}, {platform.data(), platform.size()}, {}, 0};
+    xla::Registration<STAGES> registration{{sizeof registration, nullptr},
+                                           {name.data(), name.size()},
+                                           {platform.data(), platform.size()},
+                                           {},
+                                           0};
     registration.handlers[xla::EXECUTE_STAGE] = reinterpret_cast<void*>(handle);
     return api.register_handler(&registration) == nullptr;
 }
@@ -189,7 +194,8 @@ Ref register_xla_handler(Arguments arguments) {
 
 void add_xla_handler(PyObject* module) {
     static std::array functions{define<xla_handler>("xla_handler"),
-                                define<register_xla_handler>("register_xla_handler"), PyMethodDef{}};
+                                define<register_xla_handler>("register_xla_handler"),
+                                PyMethodDef{}};
     if (PyModule_AddFunctions(module, functions.data()) != 0) throw Raised();
 }
 

@@ -138,7 +138,7 @@ void Direct::reduce_parts(const Transfer& transfer, const Parts& parts, char* ta
 // In the order that control/tree.h lays down, from the last host to the first.
 void Direct::fold_along_tree(const Parts& inputs, char* target, const Reduction& how) {
     struct Host {
-        std::vector<const char*> values;  // of its own ranks
+        std::vector<const char*> values;    // of its own ranks
         std::vector<const char*> children;  // theirs, with the last first
     };
     std::map<int, Host> hosts;
@@ -199,7 +199,8 @@ void Direct::alltoall(const Transfer& transfer, const Exchange& exchange) {
 void Direct::swap(const Transfer& transfer, const Parts& sends, const Parts& receives) {
     const size_t lane = lane_bytes(transfer.group);
     size_t most = 0;
-    for (size_t i = 0; i < sends.size(); i++) most = std::max({most, sends[i].bytes, receives[i].bytes});
+    for (size_t i = 0; i < sends.size(); i++)
+        most = std::max({most, sends[i].bytes, receives[i].bytes});
     for (size_t start = 0; start < most; start += lane)
         exchange(transfer, clipped(sends, start, lane), clipped(receives, start, lane));
     const Part& own = receives[transfer.group.me];
@@ -210,10 +211,13 @@ void Direct::swap(const Transfer& transfer, const Parts& sends, const Parts& rec
 void Direct::exchange(const Transfer& transfer, Parts sends, Parts receives) {
     const int rank = transfer.group.own_rank();
     for (Parts* parts : {&sends, &receives}) {
-        const auto is_needless = [&](const Part& part) { return part.bytes == 0 || part.peer == rank; };
+        const auto is_needless = [&](const Part& part) {
+            return part.bytes == 0 || part.peer == rank;
+        };
         parts->erase(std::remove_if(parts->begin(), parts->end(), is_needless), parts->end());
         const auto is_after = [&](const Part& part) { return part.peer > rank; };
-        std::rotate(parts->begin(), std::find_if(parts->begin(), parts->end(), is_after), parts->end());
+        std::rotate(parts->begin(), std::find_if(parts->begin(), parts->end(), is_after),
+                    parts->end());
     }
     if (sends.empty() && receives.empty()) return;
     library_.start(sends, receives);

@@ -56,7 +56,8 @@ class Direct final : public Transport {
         : library_(library), hosts_(hosts), fusion_(fusion_bytes) {}
 
     void allreduce(const Transfer& transfer, const Stream& stream, const Reduction& how) override;
-    void reduce(const Transfer& transfer, const Span& span, const Reduction& how, int root) override;
+    void reduce(const Transfer& transfer, const Span& span, const Reduction& how,
+                int root) override;
     void broadcast(const Transfer& transfer, const Stream& stream, int root) override;
     void allgather(const Transfer& transfer, const char* source, char* target,
                    const Sizes& sizes) override;

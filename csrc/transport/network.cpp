@@ -51,7 +51,9 @@ void Network::leave() {
 // A rank of this host may be slow only because it waits for another host.
 int Network::blame(int slow) { return uses_library_ ? library_->blame() : slow; }
 
-Transport& Network::route() { return uses_library_ ? static_cast<Transport&>(far_) : near_.value(); }
+Transport& Network::route() {
+    return uses_library_ ? static_cast<Transport&>(far_) : near_.value();
+}
 
 void Network::allreduce(const Transfer& transfer, const Stream& stream, const Reduction& how) {
     const std::optional<Stages> stages = stages_of(how);
@@ -72,7 +74,8 @@ bool Network::is_folded_at_once(const Transfer& transfer, const Span& span, cons
 // There are none if they would save nothing, or if a host's part might not fit the dtype.
 std::optional<Network::Stages> Network::stages_of(const Reduction& how) const {
     size_t most_on_a_host = 0;
-    for (const auto& [host, ranks] : by_host_) most_on_a_host = std::max(most_on_a_host, ranks.size());
+    for (const auto& [host, ranks] : by_host_)
+        most_on_a_host = std::max(most_on_a_host, ranks.size());
     if (by_host_.size() < 2 || most_on_a_host < 2) return std::nullopt;
     if (is_whole(how.dtype) && !how.is_scaled()) return Stages{how, how};
     if (is_whole(how.dtype) || !how.is_sum()) return std::nullopt;
@@ -128,14 +131,16 @@ Group Network::heads(int rank, int root) const {
 
 void Network::reduce(const Transfer& transfer, const Span& span, const Reduction& how, int root) {
     const std::optional<Stages> stages = stages_of(how);
-    if (!stages || is_folded_at_once(transfer, span, how)) return route().reduce(transfer, span, how, root);
+    if (!stages || is_folded_at_once(transfer, span, how))
+        return route().reduce(transfer, span, how, root);
     const int rank = transfer.group.own_rank();
     const int head = head_of(hosts_[rank], root);
     const Group local(by_host_[hosts_[rank]], rank);
     for (size_t start = 0; start < span.bytes; start += CHUNK_BYTES) {
         const Span chunk = span.part(start, CHUNK_BYTES);
         char* partial = rank == head ? partial_.reset(chunk.bytes) : nullptr;
-        near_->reduce(transfer.among(local), {chunk.source, partial, chunk.bytes}, stages->within_a_host, head);
+        near_->reduce(transfer.among(local), {chunk.source, partial, chunk.bytes},
+                      stages->within_a_host, head);
         if (rank != head) continue;
         far_.reduce(transfer.among(heads(rank, root)), {partial, chunk.target, chunk.bytes},
                     stages->between_hosts, root);

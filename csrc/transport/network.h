@@ -26,7 +26,8 @@ class Network final : public Transport {
     int blame(int slow) override;
 
     void allreduce(const Transfer& transfer, const Stream& stream, const Reduction& how) override;
-    void reduce(const Transfer& transfer, const Span& span, const Reduction& how, int root) override;
+    void reduce(const Transfer& transfer, const Span& span, const Reduction& how,
+                int root) override;
     void broadcast(const Transfer& transfer, const Stream& stream, int root) override;
     void allgather(const Transfer& transfer, const char* source, char* target,
                    const Sizes& sizes) override;

@@ -75,7 +75,8 @@ void SharedMemory::allreduce_chunk(const Transfer& transfer, const Stream& strea
     stream.for_each_piece(start + own_lane, lane, [&](const Span& piece, size_t offset) {
         fold_buffers(group, buffers, own_lane + offset, piece, how);
         for (size_t i = 0; i < group.size(); i++)
-            if (i != group.me) std::memcpy(buffers[i] + own_lane + offset, piece.target, piece.bytes);
+            if (i != group.me)
+                std::memcpy(buffers[i] + own_lane + offset, piece.target, piece.bytes);
     });
     steps_.release(transfer);
 
@@ -86,7 +87,8 @@ void SharedMemory::allreduce_chunk(const Transfer& transfer, const Stream& strea
         if (i != group.me) stream.unpack(buffer + i * lane, start + i * lane, lane);
 }
 
-void SharedMemory::reduce(const Transfer& transfer, const Span& span, const Reduction& how, int root) {
+void SharedMemory::reduce(const Transfer& transfer, const Span& span, const Reduction& how,
+                          int root) {
     Sizes sizes(transfer.group.size());
     sizes.at(transfer.group.index_of(root)) = span.bytes;
     reducescatter(transfer, span.source, span.target, sizes, how);
@@ -124,8 +126,9 @@ void SharedMemory::allgather(const Transfer& transfer, const char* source, char*
 }
 
 // One step in which each other member gets the next lane of its share of `source`.
-const SharedMemory::Buffers& SharedMemory::scatter_step(const Transfer& transfer, const char* source,
-                                                        const Sizes& sizes, size_t start) {
+const SharedMemory::Buffers& SharedMemory::scatter_step(const Transfer& transfer,
+                                                        const char* source, const Sizes& sizes,
+                                                        size_t start) {
     const size_t lane = lane_bytes(transfer.group);
     char* buffer = steps_.begin(transfer);
     for (size_t i = 0, share = 0; i < sizes.size(); share += sizes[i++])
@@ -158,7 +161,8 @@ void SharedMemory::alltoall(const Transfer& transfer, const Exchange& exchange) 
         for (size_t i = 0, share = 0; i < group.size(); share += exchange.incoming[i++]) {
             const size_t bytes = clip(exchange.incoming[i], start, lane);
             if (i == group.me) {
-                copy_part(exchange.target, share + start, exchange.source, own_start + start, bytes);
+                copy_part(exchange.target, share + start, exchange.source, own_start + start,
+                          bytes);
             } else {
                 copy_part(exchange.target, share + start, buffers[i], group.me * lane, bytes);
             }

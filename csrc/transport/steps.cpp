@@ -53,7 +53,8 @@ const std::vector<char*>& Steps::swap(const Transfer& transfer) {
     next_buffer_ = (next_buffer_ + 1) % BUFFERS;
     wake(transfer.group);
     const std::vector<int>& ranks = transfer.group.ranks;
-    if (!lost_.empty() && std::any_of(ranks.begin(), ranks.end(), [&](int r) { return lost_.has(r); }))
+    if (!lost_.empty() &&
+        std::any_of(ranks.begin(), ranks.end(), [&](int r) { return lost_.has(r); }))
         check_for_loss(transfer);
     buffers_.clear();
     for (const int rank : ranks) {
@@ -70,7 +71,8 @@ const std::vector<char*>& Steps::swap(const Transfer& transfer) {
 void Steps::release(const Transfer& transfer) {
     StepNumber& released = arena_->own_slot().released;
     released.step = number_.step;
-    if (released.event.load(std::memory_order_relaxed) != number_.event) released.event = number_.event;
+    if (released.event.load(std::memory_order_relaxed) != number_.event)
+        released.event = number_.event;
     wake(transfer.group);
 }
 

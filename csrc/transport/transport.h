@@ -16,7 +16,8 @@ struct Group {
     size_t me = 0;  // our index among them
 
     Group() = default;
-    Group(std::vector<int> members, int own_rank) : ranks(std::move(members)), me(index_of(own_rank)) {}
+    Group(std::vector<int> members, int own_rank)
+        : ranks(std::move(members)), me(index_of(own_rank)) {}
 
     size_t size() const { return ranks.size(); }
     int own_rank() const { return ranks[me]; }
@@ -55,7 +56,8 @@ struct Span {
     size_t bytes;
 
     Span part(size_t start, size_t limit) const {
-        return {source + start, target != nullptr ? target + start : nullptr, std::min(limit, bytes - start)};
+        return {source + start, target != nullptr ? target + start : nullptr,
+                std::min(limit, bytes - start)};
     }
 };
 
@@ -85,7 +87,8 @@ class Stream {
     void for_each_piece(size_t start, size_t width, Visit visit) const {
         if (start >= bytes_) return;
         const size_t length = std::min(width, bytes_ - start);
-        size_t index = std::upper_bound(starts_.begin(), starts_.end(), start) - starts_.begin() - 1;
+        size_t index =
+            std::upper_bound(starts_.begin(), starts_.end(), start) - starts_.begin() - 1;
         for (size_t done = 0; done < length; index++) {
             const Span piece = spans_[index].part(start + done - starts_[index], length - done);
             visit(piece, std::exchange(done, done + piece.bytes));
@@ -151,9 +154,11 @@ class Transport {
     // The rank to name for a delay that seems to be due to `slow`, or NOBODY if that is not known.
     virtual int blame(int slow) { return slow; }
 
-    virtual void allreduce(const Transfer& transfer, const Stream& stream, const Reduction& how) = 0;
+    virtual void allreduce(const Transfer& transfer, const Stream& stream,
+                           const Reduction& how) = 0;
     // Only the root has a target.
-    virtual void reduce(const Transfer& transfer, const Span& span, const Reduction& how, int root) = 0;
+    virtual void reduce(const Transfer& transfer, const Span& span, const Reduction& how,
+                        int root) = 0;
     virtual void broadcast(const Transfer& transfer, const Stream& stream, int root) = 0;
     virtual void allgather(const Transfer& transfer, const char* source, char* target,
                            const Sizes& sizes) = 0;
