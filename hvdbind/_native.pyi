@@ -156,7 +156,7 @@ class Engine:
     def survey(self) -> Survey: ...
     def waiters(self) -> list[Waiter]: ...
     def declare_waiting(self, site: str, title: str, op: int, /) -> None:
-        """Tells the others where this rank has waited long. `op` blocks all of it, unless it is 0."""
+        """Tells the others where this rank has waited long. Any `op` but 0 blocks all of it."""
 
     def set_recording(self, on: bool, /) -> None: ...
     def take_records(self) -> list[Record]: ...
@@ -236,7 +236,7 @@ class TorchReader:
     ) -> TorchReader: ...  # fmt: skip
 
 class Relay:
-    """A relay's loop. It takes over each descriptor, and the root gives None and -1 for its parent."""
+    """A relay's loop, which takes over each descriptor. The root's parent is None and -1."""
 
     def __new__(
         cls, size: int, own_ranks: int, below: int, tick_seconds: float,

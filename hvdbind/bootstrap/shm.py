@@ -201,9 +201,9 @@ def _receive(peer: socket.socket) -> tuple[bytes, list[int]]:
 def check_room(size: int) -> None:
     if size > _native.MOST_RANKS_ON_A_HOST:
         raise HorovodInternalError(
-            f"One host has {size} ranks, and its shared memory takes at most {_native.MOST_RANKS_ON_A_HOST}. Spread "
-            f"them over more hosts, or set {settings.ENGINE} to gloo or mpi and "
-            f"{settings.HIERARCHICAL} to 0."
+            f"One host has {size} ranks, and its shared memory takes at most "
+            f"{_native.MOST_RANKS_ON_A_HOST}. Spread them over more hosts, or set "
+            f"{settings.ENGINE} to gloo or mpi and {settings.HIERARCHICAL} to 0."
         )
 
 

@@ -99,8 +99,9 @@ def _start_anew(
 ) -> Handle:  # fmt: skip
     channel = _channel_of(call)
     submission = _prepare(framework, call, channel, tensors, in_place)
-    is_repeatable = form and call.average is None  # which must warn each time
-    keep = partial(job.current().remember, form, channel, len(tensors)) if is_repeatable else None
+    keep = None
+    if form and call.average is None:  # which must warn each time
+        keep = partial(job.current().remember, form, channel, len(tensors))
     try:
         return job.current().engine.start(submission, blocking, keep)
     except BaseException as error:

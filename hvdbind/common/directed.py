@@ -148,9 +148,9 @@ class DirectedOps(Generic[T]):
 
     def _recv(self, source_rank: int, name: str | None, process_set: ProcessSet) -> FlaggedHandle:
         self._take(None)
-        if interrupted := job.connected().interrupted:
-            if handle := interrupted.pop((source_rank, name, process_set.process_set_id), None):
-                return cast(FlaggedHandle, handle)
+        earlier = job.connected().interrupted
+        if earlier and (key := (source_rank, name, process_set.process_set_id)) in earlier:
+            return cast(FlaggedHandle, earlier.pop(key))
         return self._start(Call(RECV, name, process_set, root_rank=source_rank), [], False)
 
     def _message(self, handle: FlaggedHandle, results: list[Any]) -> T:

@@ -1,4 +1,4 @@
-"""A relay's process, and how one connects to it. Python admits the peers, and the core does the rest.
+"""A relay's process, and how to connect to it. Python admits peers, and the core does the rest.
 
 Masks of ranks go as hexadecimal text, since Python refuses to parse very long decimal numbers.
 """

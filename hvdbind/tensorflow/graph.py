@@ -21,10 +21,10 @@ from hvdbind.common.process_sets import (
 )
 from hvdbind.contract.engine import Submission
 from hvdbind.contract.framework import Spec, Tensor
-from hvdbind.contract.ops import ALLREDUCE, ALLTOALL, BARRIER, BROADCAST
+from hvdbind.contract.ops import ALLREDUCE, ALLTOALL, BARRIER, BROADCAST, JOIN
 from hvdbind.tensorflow import compiled, kernel, naming, python_op
 from hvdbind.tensorflow.adapter import TENSORFLOW, TensorFlow, check_is_tensor
-from hvdbind.tensorflow.kernel import JOIN, Instruction
+from hvdbind.tensorflow.kernel import Instruction
 from hvdbind.tensorflow.naming import FENCE
 from hvdbind.tensorflow.saving import is_saving_a_gradient
 from hvdbind.tensorflow.tracing import as_written

@@ -126,7 +126,7 @@ class Torch(UnscheduledFramework):
         return torch.backends.cuda.is_built() or self.is_using_cuda()
 
     def is_using_cuda(self) -> bool:
-        return torch.cuda.is_initialized()
+        return bool(torch.cuda.is_initialized())
 
     def deliver(self, staged: Tensor, original: Tensor, in_place: bool) -> Tensor:
         if not in_place:

@@ -76,7 +76,7 @@ class _Flagged(NamedTuple):
 
 
 def start(submission: Submission, rank: int, submit: Submit) -> Handle:
-    """The kind goes into the name, so that such an op cannot match the one that it is built from."""
+    """The kind goes into the name, so that the op cannot match the one that it is built from."""
     kind, ranks = submission.kind, submission.members.ranks
     submission = submission._replace(name=f"{kind}.{submission.name}")
     if kind in (SCATTER, SEND):

@@ -140,7 +140,7 @@ class NativeEngine:
         self, kind: str, change: str = "", header: str = "",
         in_order: Callable[[], None] | None = None,
     ) -> _native.Handle:  # fmt: skip
-        """Waits for every rank to say the same. All then call `in_order` between the same two ops."""
+        """Waits for every rank to say the same. All call `in_order` between the same two ops."""
         everyone = Submission(Framework(), kind, Members(0, self._sets[0]), "", named=True)
         description = Description(
             everyone, self.place, lambda *_: _InOrder(in_order), change, header

@@ -111,7 +111,8 @@ def _of_an_op(label: Label, fault: Fault, op: str = "") -> str | None:
         )
     if cause == "deadlock":
         circle = "; ".join(
-            f"rank {each.rank} is at {each.text}, waiting for {name_mask(each.ranks)} in {each.title}"
+            f"rank {each.rank} is at {each.text}, waiting for {name_mask(each.ranks)} "
+            f"in {each.title}"
             for each in fault.parts
         )
         return f"Deadlock: {circle}. Every member must make the same calls."
@@ -126,7 +127,8 @@ def _cause_of_leaving(fault: Fault) -> str:
     slow = f"rank {fault.rank}" if fault.rank >= 0 else "another rank"
     return {
         "relay ended": (
-            f"{lost_relay} The relay has ended: it was killed, or it crashed and its error is above."
+            f"{lost_relay} The relay has ended: it was killed, or it crashed and its error "
+            "is above."
         ),
         "link dead": f"{lost_relay} {DEAD_LINK}",
         "lost in transfer": f"rank {fault.rank} {DIED} in the middle of a transfer.",
