@@ -46,16 +46,16 @@ def test_losing_rank_0_the_coordinator_and_then_a_whole_host(programs, network):
 def test_a_death_while_the_ranks_connect_costs_one_reset(programs, victim):
     source = f"""
         import os, time, hvdbind.numpy as hvd
-        from hvdbind.control.tree import rendezvous
+        from hvdbind.control import tree
         from hvdbind.transports import gloo
 
-        def killed_relay(*arguments, start=rendezvous.Daemon):
-            rendezvous.Daemon = start
+        def killed_relay(*arguments, start=tree.Daemon):
+            tree.Daemon = start
             (relay := start(*arguments)).stop()
             return relay
 
         if ({victim!r}, os.environ["HVDBIND_WORKER"]) == ("relay", "0"):
-            rendezvous.Daemon = killed_relay
+            tree.Daemon = killed_relay
         if ({victim!r}, os.environ["HVDBIND_WORKER"]) == ("worker", "1"):
             gloo._Store.wait = gloo._Store.get = lambda *_: (time.sleep(0.5), os._exit(1))
         hvd.init()

@@ -67,21 +67,21 @@ def failing(message):
 
 def go_on(record):
     if "allreduce 'x'" in record.getMessage() and rank == stopped:
-        threading.Timer(0.5, daemons["tree"].resume).start()
+        threading.Timer(0.5, daemons["relay"].resume).start()
     return True
 
 daemons = {}
 logging.getLogger("hvdbind").addFilter(go_on)
 start(HOROVOD_STALL_CHECK_TIME_SECONDS="0.5")
 for stopped in (0, 1):
-    hurt(stopped, "tree", signal.SIGSTOP)
+    hurt(stopped, "relay", signal.SIGSTOP)
     assert total() == 21
 
 hurt(0, "coordinator", signal.SIGSTOP)
 assert total() == 21
 hurt(0, "coordinator", signal.SIGCONT)
 
-hurt(1, "tree", signal.SIGKILL)
+hurt(1, "relay", signal.SIGKILL)
 with failing("relay on host1"):
     total()
 if near.included():
@@ -90,7 +90,7 @@ if near.included():
 del os.environ["HOROVOD_STALL_CHECK_TIME_SECONDS"]
 stopped = None
 start()
-hurt(0, "tree", signal.SIGKILL)
+hurt(0, "relay", signal.SIGKILL)
 with failing("the relay on host0 is lost. The relay has ended"):
     total()
 
@@ -116,7 +116,7 @@ import psutil
 from mpi4py import MPI
 from harness.clock import hurrying
 hvd.init()
-relays = [child for child in psutil.Process().children() if "tree" in child.cmdline()[-1]]
+relays = [child for child in psutil.Process().children() if "relay" in child.cmdline()[-1]]
 MPI.COMM_WORLD.barrier()
 for relay in relays:
     relay.suspend()

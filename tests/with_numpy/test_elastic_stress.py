@@ -11,7 +11,7 @@ import pytest
 
 from harness.programs import HVDRUN, eventually
 from hvdbind.control.daemon import COORDINATOR_MODULE as COORDINATOR
-from hvdbind.control.tree.rendezvous import MODULE as RELAY
+from hvdbind.control.relay import __name__ as RELAY
 
 EVENTS = int(os.environ.get("STRESS_RESETS", 8))
 SEED = int(os.environ.get("STRESS_SEED", 0))

@@ -13,9 +13,7 @@ from hvdbind.contract.ops import Average, Max, Min, Sum
 def reduce(arrays, op, dtype=None, divisor=1):
     result = np.empty_like(arrays[0])
     how = dtype or result.dtype.name, op, 1.0, 1.0, divisor
-    _native.reduce(
-        [(0, result.ctypes.data, result.nbytes)], [array.tobytes() for array in arrays], how
-    )
+    _native.fold(result.ctypes.data, [array.ctypes.data for array in arrays], result.nbytes, how)
     return result
 
 
