@@ -7,6 +7,8 @@ alive. The protocols here describe records: they exist only for the type checker
 from collections.abc import Sequence
 from typing import Any, Callable, Protocol
 
+from hvdbind.contract import engine
+
 FAN_OUT: int  # the most hosts directly below one in the tree of relays
 MOST_RANKS_ON_A_HOST: int
 NAME_TAKEN_SECONDS: float  # after an async op's submission, unless the program sees an op end
@@ -210,7 +212,7 @@ class Dispatcher:
 
     def start(
         self, framework: Any, call: Any, tensors: Any, in_place: bool, blocking: bool, /
-    ) -> Any: ...
+    ) -> engine.Handle: ...
     def run(self, framework: Any, call: Any, tensors: Any, in_place: bool, /) -> list[Any]: ...
     def remember(self, form: bytes, plan: Plan, channel: Any, /) -> None: ...
     def forget(self) -> None: ...
@@ -228,11 +230,12 @@ class Handles:
     def clear(self) -> None: ...
 
 class TorchReader:
-    """Lets the core read ordinary torch tensors without calling the adapter."""
+    """Lets the core read ordinary torch tensors without calling the adapter. See torch/reader.py."""
 
     def __new__(
-        cls, types: Sequence[type], complex_dtypes: Sequence[Any],
-        note_writes: Callable[[Any], None], large_bytes: int, storage_offsets: tuple[int, int], /,
+        cls, types: Sequence[type], is_ordinary: Callable[[Any], bool],
+        empty_like: Callable[[Any], Any], note_writes: Callable[[Any], None], large_bytes: int,
+        storage_offsets: Any, tensor_offsets: Any, /,
     ) -> TorchReader: ...  # fmt: skip
 
 class Relay:

@@ -292,9 +292,12 @@ Ref Operation::allocate(size_t index, bool is_at_start) const {
     const PlanOwner& owner = plan();
     const Expectation::Result& result = expected_->results[index];
     if (is_read_ && owner.reader->can_allocate(result.bytes)) {
+        const bool is_small = result.bytes <= SMALL_RESULT_BYTES;
         if (result.prototype == nullptr)
-            result.prototype = call_method(owner.description, "prototype", result.spec);
-        return TorchReader::allocate(result.prototype, result.shape);
+            result.prototype =
+                call_method(owner.description, "prototype", result.spec, boolean(is_small));
+        return is_small ? owner.reader->allocate_like(result.prototype)
+                        : TorchReader::allocate(result.prototype, result.shape);
     }
     PyObject* like = held_[index].memory;
     if (like == nullptr || is_read_ || (op.plan->may_share_memory && !is_at_start))

@@ -5,46 +5,65 @@ namespace {
 
 const Name CDATA("_cdata");
 const Name DATA_PTR("data_ptr");
-const Name DTYPE("dtype");
-const Name IS_CONJ("is_conj");
-const Name IS_CONTIGUOUS("is_contiguous");
-const Name IS_CPU("is_cpu");
-const Name IS_NEG("is_neg");
 const Name NEW_EMPTY("new_empty");
-const Name SHAPE("shape");
 const Name UNTYPED_STORAGE("untyped_storage");
-
-bool is_among(const void* object, const std::vector<Ref>& objects) {
-    return std::any_of(objects.begin(), objects.end(),
-                       [&](PyObject* each) { return each == object; });
-}
 
 }  // namespace
 
 TorchReader::TorchReader(Arguments arguments)
     : types_(to_vector(arguments[0], Ref::to)),
-      complex_dtypes_(to_vector(arguments[1], Ref::to)),
-      note_writes_(Ref::to(arguments[2])),
-      large_bytes_(to_size(arguments[3])),
-      address_offset_(to_size(item(arguments[4], 0))),
-      size_offset_(to_size(item(arguments[4], 1))) {}
+      is_ordinary_(Ref::to(arguments[1])),
+      empty_like_(Ref::to(arguments[2])),
+      note_writes_(Ref::to(arguments[3])),
+      large_bytes_(to_size(arguments[4])),
+      address_offset_(to_size(attribute(arguments[5], "address"))),
+      size_offset_(to_size(attribute(arguments[5], "size"))),
+      record_offset_(to_size(attribute(arguments[6], "record"))),
+      facts_offset_(to_size(attribute(arguments[6], "facts"))) {}
 
-// A tensor that is not dense raises when it is asked for its address, and the adapter then says
-// why.
-char* TorchReader::read(PyObject* tensor, Bytes& form) const {
-    if (!is_among(Py_TYPE(tensor), types_) || attribute(tensor, IS_CPU) != Py_True) return nullptr;
-    char* address = address_of(tensor);
-    if (address == nullptr || call_method(tensor, IS_CONTIGUOUS) != Py_True) return nullptr;
-    const Ref dtype = attribute(tensor, DTYPE);  // of which there is one object for each
-    if (is_among(dtype, complex_dtypes_) && call_method(tensor, IS_CONJ) != Py_False)
+// torch itself is asked for the address, since it may first have to copy memory that is shared.
+char* TorchReader::read(PyObject* tensor, Bytes& form) {
+    const auto is_its_type = [&](PyObject* type) {
+        return type == reinterpret_cast<PyObject*>(Py_TYPE(tensor));
+    };
+    if (std::none_of(types_.begin(), types_.end(), is_its_type) || !is_ordinary(tensor))
         return nullptr;
-    if (call_method(tensor, IS_NEG) != Py_False) return nullptr;
-    const Ref shape = attribute(tensor, SHAPE);
-    const auto dimensions = static_cast<size_t>(PyTuple_Size(shape));
-    put_plain(form, reinterpret_cast<uintptr_t>(static_cast<PyObject*>(dtype)));
-    put_plain(form, dimensions);
-    for (size_t i = 0; i < dimensions; i++) put_plain(form, to_integer(item(shape, i)));
+    char* address = address_of(tensor);
+    const Facts& facts = facts_of(tensor);
+    if (facts.dimensions > MOST_DIMENSIONS || !facts.is_contiguous()) return nullptr;
+    put_plain(form, 2 * uint64_t{facts.dtype} + 1);  // which no address of an object is
+    put_plain(form, facts.dimensions);
+    for (size_t i = 0; i < facts.dimensions; i++) put_plain(form, facts.sizes[i]);
     return address;
+}
+
+const TorchReader::Facts& TorchReader::facts_of(PyObject* tensor) const {
+    const char* object = reinterpret_cast<const char*>(tensor);
+    const char* record = *reinterpret_cast<const char* const*>(object + record_offset_);
+    return *reinterpret_cast<const Facts*>(record + facts_offset_);
+}
+
+bool TorchReader::Facts::is_contiguous() const {
+    int64_t stride = 1;
+    for (size_t i = dimensions; i-- > 0; stride *= sizes[i])
+        if (sizes[i] == 0 || (sizes[i] != 1 && strides[i] != stride)) return false;
+    return true;
+}
+
+// Asking may let another thread change the tensor, so the answer counts only if none has.
+bool TorchReader::is_ordinary(PyObject* tensor) {
+    const auto has_sort = [&](const Sort& sort) {
+        const Facts& facts = facts_of(tensor);
+        return facts.dispatch_keys == sort.dispatch_keys && facts.dtype == sort.dtype;
+    };
+    if (const auto known = std::find_if(sorts_.begin(), sorts_.end(), has_sort);
+        known != sorts_.end())
+        return known->is_ordinary;
+    Sort sort{facts_of(tensor).dispatch_keys, facts_of(tensor).dtype, false};
+    sort.is_ordinary = is_true(call(is_ordinary_, tensor));
+    if (!has_sort(sort)) return false;
+    sorts_.push_back(sort);
+    return sort.is_ordinary;
 }
 
 Ref TorchReader::storage_of(PyObject* tensor) { return call_method(tensor, UNTYPED_STORAGE); }

@@ -1,6 +1,9 @@
-// Reads an ordinary torch tensor through its Python attributes, in a tenth of the time that the
+// Reads an ordinary torch tensor from torch's own record of it, in a small part of the time that the
 // adapter's methods take. It does what those would, and leaves every other tensor to them.
+// hvdbind/torch/reader.py finds the places in those records. The GIL guards all that is here.
 #pragma once
+
+#include <array>
 
 #include "engine/memory.h"
 #include "python/types.h"
@@ -13,26 +16,57 @@ class TorchReader {
 
     // For a contiguous CPU tensor with no lazy sign, it adds the dtype and the shape to `form`, and
     // returns the address. It returns null for any other, and for one that is empty.
-    char* read(PyObject* tensor, Bytes& form) const;
+    char* read(PyObject* tensor, Bytes& form);
 
     static Ref storage_of(PyObject* tensor);
     static char* address_of(PyObject* tensor);
     StorageWatch watch(PyObject* storage) const;
 
-    // Like `prototype`, which is on the CPU. A large one is for the adapter, which reuses memory.
+    // A large result is for the adapter, which reuses memory.
     bool can_allocate(size_t bytes) const { return bytes < large_bytes_; }
+
+    // Both make a tensor with the dtype of one on the CPU. The first takes half the time.
+    Ref allocate_like(PyObject* prototype) const { return call(empty_like_, prototype); }
     static Ref allocate(PyObject* prototype, PyObject* shape);
 
     // Autograd cannot see a raw write.
     void note_writes(PyObject* tensors) const { call(note_writes_, tensors); }
 
   private:
+    static constexpr size_t MOST_DIMENSIONS = 5;  // torch keeps a longer shape elsewhere
+
+    struct Facts {
+        size_t dimensions;
+        std::array<int64_t, MOST_DIMENSIONS> sizes;
+        std::array<int64_t, MOST_DIMENSIONS> strides;
+        int64_t storage_offset;
+        int64_t elements;
+        uint16_t dtype;
+        uint64_t dispatch_keys;  // which tell the device, the layout and any lazy sign
+
+        bool is_contiguous() const;
+    };
+
+    // What these numbers stand for is learnt by asking about the first tensor that has them.
+    struct Sort {
+        uint64_t dispatch_keys;
+        uint16_t dtype;
+        bool is_ordinary;
+    };
+
+    const Facts& facts_of(PyObject* tensor) const;
+    bool is_ordinary(PyObject* tensor);
+
     const std::vector<Ref> types_;
-    const std::vector<Ref> complex_dtypes_;
+    const Ref is_ordinary_;
+    const Ref empty_like_;
     const Ref note_writes_;
     const size_t large_bytes_;
     const size_t address_offset_;  // of the words in a storage
     const size_t size_offset_;
+    const size_t record_offset_;  // of the pointer in a Python tensor
+    const size_t facts_offset_;   // in that record
+    std::vector<Sort> sorts_;
 };
 
 }  // namespace hvdbind::python

@@ -89,8 +89,7 @@ def start(
     in_place: bool = False, blocking: bool = False,
 ) -> Handle:  # fmt: skip
     """Starts an op. `blocking` promises that the caller waits at once."""
-    handle: Handle = dispatcher.start(framework, call, tensors, in_place, blocking)
-    return handle
+    return dispatcher.start(framework, call, tensors, in_place, blocking)
 
 
 def _start_anew(

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Sequence
 from functools import cache
 from math import prod
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hvdbind import _native
 from hvdbind.contract.framework import Extent, Location, Shape, Spec, UnscheduledFramework
+from hvdbind.torch.reader import LARGE_BYTES, READER, STORAGE_OFFSETS, note_writes
 from hvdbind.torch.recycling import large_empty
-
-LARGE_BYTES = 8 << 20
-STORAGE_WORDS = 10  # in which a storage has its address and its size, in every known torch
 
 _new = tuple.__new__  # as a record's own constructor, at a third of the cost
 
@@ -26,47 +22,9 @@ def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _find_storage_offsets() -> tuple[int, int] | None:
-    """Where torch's own record of a storage has its address and its size.
-
-    The core reads those two words to see, without the GIL, that a storage in flight has been moved
-    or resized. If they cannot be found, every tensor is staged in Python instead.
-    """
-    probe = torch.frombuffer(bytearray(12_345), dtype=torch.uint8)
-    storage = probe.untyped_storage()
-    words = list((ctypes.c_size_t * STORAGE_WORDS).from_address(storage._cdata))
-    wanted = storage.data_ptr(), storage.nbytes()
-    if any(words.count(value) != 1 for value in wanted):
-        return None
-    address, size = (words.index(value) * ctypes.sizeof(ctypes.c_size_t) for value in wanted)
-    return address, size
-
-
-def _note_writes(tensors: Sequence[Tensor]) -> None:
-    """Autograd cannot see a raw write."""
-    for tensor in tensors:
-        if not tensor.is_inference():
-            torch.autograd.graph.increment_version(tensor)
-
-
-def _quickest_way_to_note_writes() -> Callable[[Any], None]:
-    """From torch 2.5 on, the function behind `increment_version` does all of that by itself."""
-    try:
-        torch._C._increment_version([])
-    except (TypeError, AttributeError):
-        return _note_writes
-    return torch._C._increment_version
-
-
-_STORAGE_OFFSETS = _find_storage_offsets()
-
-
 class Torch(UnscheduledFramework):
     name = "torch"
-    reader = _STORAGE_OFFSETS and _native.TorchReader(
-        [Tensor, torch.nn.Parameter], [torch.complex64, torch.complex128],
-        _quickest_way_to_note_writes(), LARGE_BYTES, _STORAGE_OFFSETS,
-    )  # fmt: skip
+    reader = READER
 
     def describe(self, tensor: Tensor, in_place: bool) -> Spec:
         if not isinstance(tensor, Tensor):
@@ -114,12 +72,12 @@ class Torch(UnscheduledFramework):
         return _new(Extent, (start, start + nbytes))
 
     def locate(self, tensor: Tensor) -> Location | None:
-        if not (_STORAGE_OFFSETS and tensor.is_cpu) or tensor.is_conj() or tensor.is_neg():
+        if not (STORAGE_OFFSETS and tensor.is_cpu) or tensor.is_conj() or tensor.is_neg():
             return None
         view, axes = tensor.data, None
         if not view.is_contiguous():
             axes = [(n, step * view.element_size()) for n, step in zip(view.shape, view.stride())]
-        record, (address, size) = view.untyped_storage()._cdata, _STORAGE_OFFSETS
+        record, (address, size) = view.untyped_storage()._cdata, STORAGE_OFFSETS
         return Location(view, self.extent(view).start, axes, (record + address, record + size))
 
     def can_use_cuda(self) -> bool:
@@ -140,7 +98,7 @@ class Torch(UnscheduledFramework):
             with torch.inference_mode(original.is_inference()):
                 original.detach().copy_(staged, non_blocking=original.is_cuda)
         else:
-            _note_writes([original])
+            note_writes([original])
         return original
 
     def from_numpy(self, array: Any) -> Tensor:

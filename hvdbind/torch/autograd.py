@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from hvdbind.common import collectives, gradients
 from hvdbind.common.collectives import Call
+from hvdbind.common.job import dispatcher
 from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.dynamo import eager_only
 
@@ -22,7 +23,7 @@ is_jit_tracing: Callable[[], bool] = _core._is_tracing
 def differentiable(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     if isinstance(tensors, (list, tuple)) and _are_recorded(tensors):
         return list(_Collective.apply(call, *tensors))  # type: ignore[no-untyped-call]
-    return collectives.run(TORCH, call, tensors)
+    return dispatcher.run(TORCH, call, tensors, False)
 
 
 def _are_recorded(tensors: Sequence[object]) -> bool:

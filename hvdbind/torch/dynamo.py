@@ -19,10 +19,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 IS_SUPPORTED = torch.__version__ in KNOWN_INTERNALS["torch"]
 
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", bool)
+_count_function_modes = torch._C._len_torch_function_stack
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def is_making_fx() -> bool:
     """Whether this thread is inside `make_fx` or `torch.export`."""
+    if not (_count_function_modes() or _count_dispatch_modes()):
+        return False  # in a tenth of the time
     if not (tracer := sys.modules.get("torch.fx.experimental.proxy_tensor")):
         return False
     # The public name came with torch 2.5. Neither is there while another thread imports the module.

@@ -8,6 +8,7 @@ from hvdbind.common import *  # noqa: F403 (programs also reach these names thro
 from hvdbind.common import collectives, handles, objects
 from hvdbind.common.api import Collectives
 from hvdbind.common.collectives import Call
+from hvdbind.common.job import dispatcher
 from hvdbind.contract.engine import Handle
 from hvdbind.torch import compiled, dynamo, sparse
 from hvdbind.torch.adapter import TORCH
@@ -26,7 +27,7 @@ class _TorchCollectives(Collectives[Tensor]):
     @dynamo.eager_only
     def _start(self, call: Call, tensors: Sequence[Tensor], in_place: bool = False) -> Handle:
         compiled.refuse_tracing("an async op")
-        return collectives.start(TORCH, call, tensors, in_place)
+        return dispatcher.start(TORCH, call, tensors, in_place, False)
 
     def _place_counts(self, received: Tensor, splits: object) -> Tensor:
         return received.to(splits.device) if isinstance(splits, Tensor) else received
@@ -36,7 +37,7 @@ class _TorchCollectives(Collectives[Tensor]):
 def _overwrite_eagerly(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     if is_jit_tracing():
         return compiled.overwrite(call, tensors, differentiable)
-    return collectives.run(TORCH, call, tensors, True)
+    return dispatcher.run(TORCH, call, tensors, True)
 
 
 # The engine and its handles cannot be traced, so the compiler ends its graph at each of these.

@@ -149,8 +149,9 @@ class Description:
             specs = list(map(Spec.with_rows, specs, rows))
         return [Result(Spec(spec.dtype, spec.shape, "cpu"), spec.nbytes) for spec in specs]
 
-    def prototype(self, spec: Spec) -> Tensor:
-        return self.framework.empty(Spec(spec.dtype, (0,), "cpu"))
+    def prototype(self, spec: Spec, with_shape: bool) -> Tensor:
+        """A tensor from which the core makes results."""
+        return self.framework.empty(spec if with_shape else spec._replace(shape=(0,)))
 
     def place(self, result: Tensor, header: str) -> Tensor:
         """Moves a result to the kind of device that the root's tensor is on."""
