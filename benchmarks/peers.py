@@ -28,7 +28,8 @@ class Hvd:
         self.rank, self.size = self.hvd.rank(), self.hvd.size()
 
     def allreduce(self, tensor: Tensor) -> Work:
-        return partial(self.hvd.allreduce_, tensor, name="x", op=self.hvd.Sum)
+        allreduce, op = self.hvd.allreduce_, self.hvd.Sum
+        return lambda: allreduce(tensor, name="x", op=op)
 
     def allreduce_async(self, tensor: Tensor) -> Work:
         start, wait, op = self.hvd.allreduce_async_, self.hvd.synchronize, self.hvd.Sum
@@ -102,7 +103,8 @@ class Mpi:
         self.rank, self.size = self.world.rank, self.world.size
 
     def allreduce(self, tensor: Tensor) -> Work:
-        return partial(self.world.Allreduce, self.mpi.IN_PLACE, tensor.numpy())
+        allreduce, in_place, array = self.world.Allreduce, self.mpi.IN_PLACE, tensor.numpy()
+        return lambda: allreduce(in_place, array)
 
     def allreduce_async(self, tensor: Tensor) -> Work:
         start, in_place, array = self.world.Iallreduce, self.mpi.IN_PLACE, tensor.numpy()

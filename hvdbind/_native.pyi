@@ -7,7 +7,7 @@ alive. The protocols here describe records: they exist only for the type checker
 from collections.abc import Sequence
 from typing import Any, Callable, Protocol
 
-from hvdbind.contract import engine
+from hvdbind.contract.engine import FlaggedHandle
 
 FAN_OUT: int  # the most hosts directly below one in the tree of relays
 MOST_RANKS_ON_A_HOST: int
@@ -212,7 +212,7 @@ class Dispatcher:
 
     def start(
         self, framework: Any, call: Any, tensors: Any, in_place: bool, blocking: bool, /
-    ) -> engine.Handle: ...
+    ) -> FlaggedHandle: ...
     def run(self, framework: Any, call: Any, tensors: Any, in_place: bool, /) -> list[Any]: ...
     def remember(self, form: bytes, plan: Plan, channel: Any, /) -> None: ...
     def forget(self) -> None: ...

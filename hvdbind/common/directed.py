@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Callable, Generic, TypeVar, cast
 
 from hvdbind.common import job
-from hvdbind.common.collectives import Call, start
+from hvdbind.common.collectives import Call
 from hvdbind.common.gradients import Calculus, refusal
 from hvdbind.common.handles import Collecting, has_failed, issue_single
 from hvdbind.common.process_sets import ProcessSet, global_process_set
@@ -70,7 +70,7 @@ class DirectedOps(Generic[T]):
         return self._track(result, None, wanted, NO_GRADIENT_OF_A_MESSAGE)
 
     def _start(self, call: Call, tensors: list[Any], blocking: bool) -> FlaggedHandle:
-        return cast(FlaggedHandle, start(self._framework, call, tensors, False, blocking))
+        return job.dispatcher.start(self._framework, call, tensors, False, blocking)
 
     def _wait(self, handle: Handle) -> list[Any]:
         """A binding that has `_errors` applies them here."""
