@@ -6,7 +6,7 @@ namespace hvdbind {
 namespace {
 
 // Up to here, one step fewer is worth each member reducing everything.
-constexpr size_t SMALL_BYTES = 16 << 10;
+constexpr size_t ONE_STEP_BYTES = 16 << 10;
 
 std::vector<int> in_order(int size) {
     std::vector<int> slots(size);
@@ -46,10 +46,10 @@ void SharedMemory::allreduce(const Transfer& transfer, const Stream& stream, con
     const size_t members = transfer.group.size();
     if (members == 1) {
         for (const Span& span : stream.spans()) fold(how, span.target, &span.source, 1, span.bytes);
-    } else if (stream.bytes() <= SMALL_BYTES) {
-        stream.pack(steps_.begin(transfer), 0, SMALL_BYTES);
+    } else if (stream.bytes() <= ONE_STEP_BYTES) {
+        stream.pack(steps_.begin(transfer), 0, ONE_STEP_BYTES);
         const Buffers& buffers = steps_.swap(transfer);
-        stream.for_each_piece(0, SMALL_BYTES, [&](const Span& piece, size_t offset) {
+        stream.for_each_piece(0, ONE_STEP_BYTES, [&](const Span& piece, size_t offset) {
             fold_buffers(transfer.group, buffers, offset, piece, how);
         });
         steps_.release(transfer);
