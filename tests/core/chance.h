@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
 #include <initializer_list>
 #include <numeric>
 #include <utility>
@@ -13,6 +14,13 @@ inline std::vector<int> range(int count) {
     std::vector<int> numbers(count);
     std::iota(numbers.begin(), numbers.end(), 0);
     return numbers;
+}
+
+// SEEDS=100 in the environment makes a test that many times as long, and SEED=7 picks one seed.
+inline std::vector<int> seeds(int usual_count) {
+    if (const char* only = std::getenv("SEED")) return {std::atoi(only)};
+    const char* factor = std::getenv("SEEDS");
+    return range(usual_count * (factor != nullptr ? std::atoi(factor) : 1));
 }
 
 class Chance {

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <sys/socket.h>
+
+#include <system_error>
 
 #include "base/arena.h"
 #include "control/relay.h"
@@ -23,6 +26,14 @@ inline std::vector<int> hosts_of(int hosts, int ranks_each) {
 }
 
 inline std::string name_of_host(int host) { return "host" + std::to_string(host); }
+
+// The caller closes both ends.
+inline std::array<int, 2> socket_pair() {
+    std::array<int, 2> ends{};
+    if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) != 0)
+        throw std::system_error(errno, std::generic_category());
+    return ends;
+}
 
 struct Host {
     std::vector<int> ranks;

@@ -75,7 +75,9 @@ struct RandomOps {
             const std::vector<int> members = chance.sample(range(size), chance.between(1, size));
             const std::vector<int> senders =
                 chance.sample(members, chance.pick({members.size(), (members.size() + 1) / 2}));
-            Expected& op = expected[name] = {set_of(senders), set_of(members) - set_of(senders), {},
+            Expected& op = expected[name] = {set_of(senders),
+                                             set_of(members) - set_of(senders),
+                                             {},
                                              chance.pick({Kind::allreduce, Kind::allgather})};
             for (const int rank : senders) {
                 Request request = requests.op(members, name, op.kind);
@@ -185,7 +187,7 @@ std::vector<int> random_hosts(Chance& chance, int size) {
 }
 
 TEST_CASE("through relays each op gets one response, and all members get the same batches") {
-    for (const int seed : range(60)) {
+    for (const int seed : seeds(60)) {
         CAPTURE(seed);
         Chance chance(seed);
         const int size = chance.pick({1, 2, 5, 12, 40});
@@ -210,7 +212,7 @@ TEST_CASE("through relays each op gets one response, and all members get the sam
 }
 
 TEST_CASE("on one host each op gets one response, and all members get the same batches") {
-    for (const int seed : range(30)) {
+    for (const int seed : seeds(30)) {
         CAPTURE(seed);
         Chance chance(seed);
         const int size = chance.pick({1, 2, 3, 5, 12, 24});
