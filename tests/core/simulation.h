@@ -14,6 +14,8 @@ class Simulation {
         FrameWriter* from;
         int host;
         Neighbour* sender;
+        int rank = NOBODY;  // that sends on it, unless a relay does
+        bool is_cut = false;
     };
 
     // What has come to a rank.
@@ -62,21 +64,43 @@ class Simulation {
         return ranks_[rank].up.unsent().size() + ranks_[rank].down->unsent().size();
     }
 
+    const std::vector<Wire>& wires() const { return wires_; }
+    bool leads_down(const Wire& wire) const { return wire.sender == relays_[wire.host]->parent(); }
+
     std::vector<const Wire*> busy_wires() const {
         std::vector<const Wire*> busy;
         for (const Wire& wire : wires_)
-            if (!wire.from->unsent().empty()) busy.push_back(&wire);
+            if (!wire.is_cut && !wire.from->unsent().empty()) busy.push_back(&wire);
         return busy;
     }
 
     void deliver(const Wire& wire, size_t most_bytes = SIZE_MAX) {
-        Relay& relay = *relays_[wire.host];
         move(*wire.from, wire.sender->in, most_bytes);
         const double start = thread_seconds();
-        wire.sender == relay.parent() ? relay.read_parent(now_)
-                                      : relay.read_child(*wire.sender, now_);
-        relay.flush();
+        read_arrivals(wire);
+        relays_[wire.host]->flush();
         seconds_[wire.host] += thread_seconds() - start;
+    }
+
+    // Like a RelayServer, it survives only what reading throws. Returns whether the wire lasts.
+    bool deliver_or_cut(const Wire& wire) {
+        move(*wire.from, wire.sender->in, SIZE_MAX);
+        try {
+            read_arrivals(wire);
+        } catch (const BadRecord&) {
+            cut(wire);
+        } catch (const DroppedOut&) {
+            cut(wire);
+        }
+        relays_[wire.host]->flush();
+        return !wire.is_cut;
+    }
+
+    void cut(const Wire& wire) {
+        for (Wire& each : wires_)
+            if (&each == &wire || each.from == &wire.sender->out) each.is_cut = true;
+        if (!leads_down(wire)) relays_[wire.host]->lose_child(*wire.sender, now_);
+        relays_[wire.host]->flush();
     }
 
     void settle() {
@@ -115,6 +139,11 @@ class Simulation {
         from.mark_sent(bytes.size());
     }
 
+    void read_arrivals(const Wire& wire) {
+        Relay& relay = *relays_[wire.host];
+        leads_down(wire) ? relay.read_parent(now_) : relay.read_child(*wire.sender, now_);
+    }
+
     void add_relay(int host, const RelayPlace& place) {
         relays_[host] = std::make_unique<Relay>(place, now_);
         Neighbour* parent = relays_[host]->parent();
@@ -125,8 +154,9 @@ class Simulation {
 
     // Returns the way down to the new child.
     FrameWriter* attach(int host, FrameWriter& up, const Ranks& ranks, std::string name) {
+        const int rank = name.empty() ? ranks.lowest() : NOBODY;
         Neighbour* child = relays_[host]->admit(ranks, std::move(name), now_);
-        wires_.push_back({&up, host, child});
+        wires_.push_back({&up, host, child, rank});
         return &child->out;
     }
 
