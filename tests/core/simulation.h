@@ -76,10 +76,12 @@ class Simulation {
 
     void deliver(const Wire& wire, size_t most_bytes = SIZE_MAX) {
         move(*wire.from, wire.sender->in, most_bytes);
+        const double before = thread_seconds();
         const double start = thread_seconds();
         read_arrivals(wire);
         relays_[wire.host]->flush();
-        seconds_[wire.host] += thread_seconds() - start;
+        // Reading this clock is a system call, which takes about as long as the work.
+        seconds_[wire.host] += thread_seconds() - start - (start - before);
     }
 
     // Like a RelayServer, it survives only what reading throws. Returns whether the wire lasts.
