@@ -1,28 +1,96 @@
-"""The C extension. Everything else is in pyproject.toml."""
+"""The compiled core. Everything else is in pyproject.toml.
 
+CXX and CXXFLAGS choose the compiler and add flags.
+"""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
+from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import LinkError
 
 FLAGS = [
-    "-std=gnu11",
+    "-std=c++17",
     "-O3",
     "-Wall",
     "-Wextra",
+    "-pthread",
     "-fvisibility=hidden",
     "-ffp-contract=off",  # a fused multiply-add on some hosts only would give ranks different bits
 ]
+if "CXXFLAGS" not in os.environ:
+    FLAGS.append("-g0")  # Python's own flags often have -g, which slows the build
+
+# A framework may load a libstdc++ that is older than the compiler's. libgcc stays shared, since
+# Python ends a thread by unwinding its stack with that one.
+OWN_RUNTIME = ["-static-libstdc++", "-Wl,--exclude-libs,ALL", "-Wl,--gc-sections"]
+# Templates of the standard library are exported in spite of -fvisibility, and a framework's
+# copies of them would replace ours.
+EXPORTS = "{ global: PyInit__native; local: *; };"
+# The kernels are slow to compile, and nothing gains from inlining them.
+KERNELS = "csrc/base/kernels.cpp"
+
+
+class BuildCore(build_ext):
+    """Compiles the kernels and, at the same time, all other sources as one unit.
+
+    One unit lets the compiler inline across files with no plugin for the linker, and parse the
+    standard headers once. So a name that is local to a file must be unique in its namespace.
+    """
+
+    def build_extension(self, extension: Extension) -> None:
+        exports = self.write("exports.map", EXPORTS)
+        extension.extra_link_args = ["-pthread", f"-Wl,--version-script={exports}"]
+        if self.can_link_with(OWN_RUNTIME):
+            extension.extra_link_args += OWN_RUNTIME
+        else:
+            self.warn("This compiler has no static libstdc++, so the core uses the shared one.")
+        compile_in_turn = self.compiler.compile
+
+        def compile_as_units(sources: list[str], **options: Any) -> list[str]:
+            joined = (os.path.relpath(path, "csrc") for path in sources if path != KERNELS)
+            core = self.write("core.cpp", "".join(f'#include "{path}"\n' for path in joined))
+            with ThreadPoolExecutor() as pool:
+                compiled = pool.map(lambda unit: compile_in_turn([unit], **options), [core, KERNELS])
+                return [path for (path,) in compiled]
+
+        self.compiler.compile = compile_as_units
+        super().build_extension(extension)
+
+    def can_link_with(self, flags: list[str]) -> bool:
+        probe = self.write("probe.cpp", "int* probe() { return new int; }\n")
+        objects = self.compiler.compile([probe], output_dir=self.build_temp)
+        try:
+            self.compiler.link_shared_object(
+                objects, f"{probe}.so", extra_postargs=flags, target_lang="c++"
+            )
+        except LinkError:
+            return False
+        return True
+
+    def write(self, name: str, text: str) -> str:
+        path = Path(self.build_temp, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return str(path)
+
 
 setup(
     ext_modules=[
         Extension(
             "hvdbind._native",
-            sources=sorted(glob("csrc/*.c")),
-            depends=sorted(glob("csrc/*.h")),
+            sources=sorted(glob("csrc/*/*.cpp")),
+            depends=[*sorted(glob("csrc/*/*.h")), "setup.py"],
+            include_dirs=["csrc"],
             define_macros=[("Py_LIMITED_API", "0x03090000")],
             py_limited_api=True,
             extra_compile_args=FLAGS,
         ),
     ],
+    cmdclass={"build_ext": BuildCore},
     options={"bdist_wheel": {"py_limited_api": "cp39"}},
 )
