@@ -12,7 +12,7 @@ namespace {
 
 const Name DESCRIBE("describe");
 const Name READER("reader");
-const Name WAIT("wait");
+const Name WAIT_METHOD("wait");
 
 constexpr Py_ssize_t MOST_KNOWN_OBJECTS = 4096;
 
@@ -113,7 +113,7 @@ class Dispatcher {
             Ref handle =
                 python::call(start_anew_, framework, call, tensors, boolean(in_place),
                              boolean(is_blocking), has_form ? bytes(scratch.form) : none());
-            return waits ? call_method(handle, WAIT) : handle;
+            return waits ? call_method(handle, WAIT_METHOD) : handle;
         }
         const Ref channel = name == nullptr ? entry->channel : Ref();
         Names& names = Object<Names>::of(entry->names);

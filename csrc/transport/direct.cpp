@@ -10,7 +10,7 @@ namespace {
 constexpr size_t ALIGNMENT = 64;         // no element is split at a multiple of this
 constexpr size_t ROUND_BYTES = 4 << 20;  // what a rank takes in at once, which stays in its cache
 // Up to here, in all, one round fewer is worth sending everything to everyone.
-constexpr size_t SMALL_BYTES = 64 << 10;
+constexpr size_t ONE_ROUND_BYTES = 64 << 10;
 constexpr size_t LIBRARY_BYTES = 2 << 20;  // from here, a sum goes to the library
 constexpr size_t LIBRARY_ROUND_BYTES = 16 << 20;
 
@@ -66,7 +66,7 @@ void Direct::allreduce(const Transfer& transfer, const Stream& stream, const Red
 
 void Direct::allreduce_round(const Transfer& transfer, const Span& span, const Reduction& how) {
     const Group& group = transfer.group;
-    if (group.size() <= 2 || span.bytes * group.size() <= SMALL_BYTES)
+    if (group.size() <= 2 || span.bytes * group.size() <= ONE_ROUND_BYTES)
         return reduce_parts(transfer, whole(group, span.source, span.bytes), span.target, how);
     const Sizes sizes = even_shares(span.bytes, group.size());
     const Parts parts = divided(group, span.source, sizes);
@@ -90,7 +90,7 @@ void Direct::reduce(const Transfer& transfer, const Span& span, const Reduction&
     const Group& group = transfer.group;
     for (size_t start = 0; start < span.bytes; start += ROUND_BYTES) {
         const Span chunk = span.part(start, ROUND_BYTES);
-        if (group.size() <= 2 || chunk.bytes * group.size() <= SMALL_BYTES) {
+        if (group.size() <= 2 || chunk.bytes * group.size() <= ONE_ROUND_BYTES) {
             Parts parts = whole(group, chunk.source, 0);
             parts.at(group.index_of(root)).bytes = chunk.bytes;
             reduce_parts(transfer, parts, chunk.target, how);
@@ -171,7 +171,7 @@ void Direct::broadcast_round(const Transfer& transfer, const Span& span, int roo
     std::vector<int> receivers = transfer.group.ranks;
     receivers.erase(std::find(receivers.begin(), receivers.end(), root));
     const Group others(std::move(receivers), rank);
-    const bool is_whole = others.size() < 2 || span.bytes * others.size() <= SMALL_BYTES;
+    const bool is_whole = others.size() < 2 || span.bytes * others.size() <= ONE_ROUND_BYTES;
     const Sizes sizes = is_whole ? Sizes() : even_shares(span.bytes, others.size());
     const char* start = rank == root ? span.source : span.target;
     const Parts parts = is_whole ? whole(others, start, span.bytes) : divided(others, start, sizes);
