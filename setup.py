@@ -1,10 +1,11 @@
 """The compiled core. Everything else is in pyproject.toml.
 
-CXX and CXXFLAGS choose the compiler and add flags.
+CXX and CXXFLAGS choose the compiler and add flags. CXXFLAGS=-O0 gives a quick build of a slow core.
 """
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from glob import glob
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,17 @@ from setuptools.errors import LinkError
 
 FLAGS = [
     "-std=c++17",
-    "-O3",
     "-Wall",
     "-Wextra",
     "-pthread",
     "-fvisibility=hidden",
     "-ffp-contract=off",  # a fused multiply-add on some hosts only would give ranks different bits
 ]
-if "CXXFLAGS" not in os.environ:
+GIVEN_FLAGS = os.environ.get("CXXFLAGS", "").split()
+# Conda and the distributions set -O2 for everything, at which GCC leaves the kernels scalar.
+if not {"-O0", "-O1", "-Og"}.intersection(GIVEN_FLAGS):
+    FLAGS.append("-O3")
+if not GIVEN_FLAGS:
     FLAGS.append("-g0")  # Python's own flags often have -g, which slows the build
 
 # A framework may load a libstdc++ that is older than the compiler's. libgcc stays shared, since
@@ -54,8 +58,9 @@ class BuildCore(build_ext):
         def compile_as_units(sources: list[str], **options: Any) -> list[str]:
             joined = (os.path.relpath(path, "csrc") for path in sources if path != KERNELS)
             core = self.write("core.cpp", "".join(f'#include "{path}"\n' for path in joined))
+            units = [[core], [KERNELS]]
             with ThreadPoolExecutor() as pool:
-                compiled = pool.map(lambda unit: compile_in_turn([unit], **options), [core, KERNELS])
+                compiled = pool.map(partial(compile_in_turn, **options), units)
                 return [path for (path,) in compiled]
 
         self.compiler.compile = compile_as_units
