@@ -7,7 +7,7 @@ WHEEL := .envs/wheel/built
 # One of the Pythons of tests/make-env, or this machine's where micromamba is missing.
 from_conda = $(if $(shell command -v micromamba),$$(tests/make-env $(1)),$(PYTHON))
 
-.PHONY: demo test quick stress versions slurm bench gpu tools wheel dist clients
+.PHONY: demo test quick stress versions slurm bench gpu tools wheel dist clients fuzz
 
 demo quick stress versions slurm dist: tools
 	$(TOX) run -e $@ -- $(ARGS)
@@ -21,6 +21,9 @@ bench: tools
 # It needs neither tox nor a network, so that it runs on any host with a card.
 gpu:
 	$(PYTHON) tests/check_gpu.py "$(OUT)"
+
+fuzz:
+	tests/with-packages $(MAKE) -C tests/core fuzz
 
 test: wheel
 	@tests/with-packages tests/run-all

@@ -10,7 +10,8 @@ permissions:
 
 env:
   # These suites need system packages, or network namespaces.
-  AS_ROOT: '["network", "transports", "ray", "torch", "spark", "processors"]'
+  AS_ROOT: >-
+    ["network", "transports", "ray", "torch", "spark", "processors", "core-address", "core-thread"]
 
 jobs:
   environments:
@@ -39,6 +40,8 @@ jobs:
         with:
           init-shell: none
       - run: pip install tox
+      # The sanitizers of this GCC cannot start among addresses as random as the runner's.
+      - run: sudo sysctl vm.mmap_rnd_bits=28
       - if: ${{ !contains(fromJSON(env.AS_ROOT), matrix.environment) }}
         run: tox run -e ${{ matrix.environment }}
       - if: contains(fromJSON(env.AS_ROOT), matrix.environment)

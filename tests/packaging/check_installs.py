@@ -1,14 +1,18 @@
 """Each way of installing gives a package that works outside the checkout: `tox -e packaging`."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
+# Three builds are made here, and the speed of none is tested.
+QUICKLY = {**os.environ, "CXXFLAGS": "-O0"}
 PROGRAM = """
 import pathlib, numpy as np, hvdbind, hvdbind.numpy as hvd
 hvd.init()
@@ -36,7 +40,8 @@ def python(*arguments, **options):
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     dist = tmp_path_factory.mktemp("dist")
-    subprocess.run([ROOT / "tests/build-manylinux", sys.executable, dist], check=True, timeout=300)
+    build = [ROOT / "tests/build-manylinux", sys.executable, dist]
+    subprocess.run(build, env=QUICKLY, check=True, timeout=300)
     (wheel,), (sdist,) = dist.glob("*-cp39-abi3-*.whl"), dist.glob("*.tar.gz")
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{ROOT.as_uri()}"}
 
@@ -46,9 +51,8 @@ def test_install(sources, kind, tmp_path):
     if kind == "git" and not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
     site = tmp_path / "site"
-    quickly = {**os.environ, "CC": str(ROOT / "tests/harness/unoptimised-gcc")}
     install = ["install", "--quiet", "--no-deps", "--no-cache-dir", "--target", site]
-    python("-m", "pip", *install, sources[kind], env=quickly)
+    python("-m", "pip", *install, sources[kind], env=QUICKLY)
     command = [site / "bin" / "hvdrun", "-np", "2", sys.executable, "-c", PROGRAM]
     output = subprocess.check_output(command, cwd=tmp_path, env={"PYTHONPATH": site}, timeout=60)
     assert output.decode().count(f":3 {site / 'hvdbind'} True") == 2
@@ -71,7 +75,7 @@ def stand_in(sources, tmp_path_factory):
         assert ran.returncode == status, ran.stdout + ran.stderr
         return ran.stdout + ran.stderr
 
-    run("pip", "install", "--quiet", sources["wheel"], source, CC="false")
+    run("pip", "install", "--quiet", sources["wheel"], source, CXX="false")
     run("pip", "install", "--quiet", "--no-deps", needs)
     return run
 
@@ -79,6 +83,20 @@ def stand_in(sources, tmp_path_factory):
 def test_the_wheel_is_for_manylinux(sources):
     assert "manylinux" in sources["wheel"].name
     python("-m", "auditwheel", "show", sources["wheel"])
+
+
+def test_the_core_shares_no_cxx_symbol_with_a_framework(sources, tmp_path):
+    with zipfile.ZipFile(sources["wheel"]) as wheel:
+        core = wheel.extract("hvdbind/_native.abi3.so", tmp_path)
+
+    def read(*command):
+        return subprocess.check_output([*command, core], text=True, timeout=60)
+
+    assert read("nm", "--dynamic", "--defined-only").split()[1:] == ["T", "PyInit__native"]
+    assert " _Z" not in read("nm", "--dynamic", "--undefined-only")
+    libraries = re.findall(r"NEEDED +(\S+)\.so", read("objdump", "--private-headers"))
+    assert "libgcc_s" in libraries
+    assert "libstdc++" not in libraries
 
 
 def test_the_stand_in_satisfies_a_client_and_gives_hvdbind(stand_in):

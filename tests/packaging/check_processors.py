@@ -1,4 +1,4 @@
-"""The C code on processors that this machine is not, under qemu-user: `tox -e processors`.
+"""The core on processors that this machine is not, under qemu-user: `tox -e processors`.
 
 This checks the instructions. It cannot check ARM's weaker ordering of memory, since the emulated
 threads run with this machine's.
@@ -27,8 +27,8 @@ KERNEL_TESTS = [
 @pytest.fixture
 def programs(tmp_path):
     require(platform.machine() != "x86_64" and "run it on x86-64")
-    missing = not all(map(shutil.which, ["qemu-aarch64", "aarch64-linux-gnu-gcc", "apt-get"]))
-    require(missing and "install Debian's qemu-user and gcc-aarch64-linux-gnu")
+    missing = not all(map(shutil.which, ["qemu-aarch64", "aarch64-linux-gnu-g++", "apt-get"]))
+    require(missing and "install Debian's qemu-user and g++-aarch64-linux-gnu")
     with Programs(tmp_path, "shm") as started:
         yield started
 
@@ -54,9 +54,9 @@ def test_arm(programs):
     package = shutil.copytree(ROOT / "hvdbind", programs.folder / "arm/hvdbind", ignore=ignored)
     (headers,) = root.glob("usr/include/python3.*")
     variables = {
-        "CC": "aarch64-linux-gnu-gcc",
-        "LDSHARED": "aarch64-linux-gnu-gcc -shared",
-        "CFLAGS": f"-Werror -isystem {headers} -idirafter {headers.parent}",
+        "CXX": "aarch64-linux-gnu-g++",
+        "LDCXXSHARED": "aarch64-linux-gnu-g++ -shared",
+        "CXXFLAGS": f"-Werror -isystem {headers} -idirafter {headers.parent}",
     }
     build = [sys.executable, "setup.py", "build_ext", "-b", package.parent, "-t", programs.folder]
     subprocess.run(build, cwd=ROOT, env={**os.environ, **variables}, check=True, timeout=300)
