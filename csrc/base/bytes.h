@@ -151,6 +151,7 @@ class Reader {
     // A value of an enum that counts from 0 and ends with `last`.
     template <class Enum>
     Enum choice() {
+        // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): it is checked
         return static_cast<Enum>(number_below(static_cast<uint64_t>(Enum::last) + 1));
     }
 

@@ -14,7 +14,7 @@ constexpr double LONGEST_SLEEP_SECONDS = 0.1;  // `running_seconds` must be read
 
 }  // namespace
 
-RelayServer::RelayServer(RelayPlace place, int parent_fd)
+RelayServer::RelayServer(const RelayPlace& place, int parent_fd)
     : relay_(place, running_seconds()),
       tick_seconds_(place.tick_seconds),
       poller_(epoll_create1(EPOLL_CLOEXEC)) {

@@ -15,7 +15,7 @@ namespace hvdbind {
 class RelayServer {
   public:
     // The root has no parent, and gives -1.
-    RelayServer(RelayPlace place, int parent_fd);
+    RelayServer(const RelayPlace& place, int parent_fd);
 
     void admit(int fd, Ranks ranks, std::string host);
 

@@ -51,6 +51,7 @@ class StorageWatch {
 
     StorageWatch() = default;
     explicit StorageWatch(Words words)
+        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): callers give both words
         : words_(words), address_(*words.address), bytes_(*words.bytes) {}
 
     bool holds(Extent extent) const { return extent.end <= address_ + bytes_; }

@@ -90,7 +90,7 @@ template <class Call>
 auto or_sleep_for_ever(Call call) {
     bool is_unwinding = true;
     const OnExit guard([&] {
-        while (is_unwinding) pause();
+        while (is_unwinding) pause();  // NOLINT(bugprone-infinite-loop)
     });
     auto result = call();
     is_unwinding = false;

@@ -480,6 +480,7 @@ Handle::Handle(const Ref& plan) : operation_(Object<PlanOwner>::of(plan).engine.
     operation_->begin(plan);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has checked the plan's type
 Handle::~Handle() {
     if (!operation_) return;
     EngineOwner& engine = operation_->plan().engine;

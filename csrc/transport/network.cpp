@@ -139,8 +139,8 @@ void Network::reduce(const Transfer& transfer, const Span& span, const Reduction
     for (size_t start = 0; start < span.bytes; start += CHUNK_BYTES) {
         const Span chunk = span.part(start, CHUNK_BYTES);
         char* partial = rank == head ? partial_.reset(chunk.bytes) : nullptr;
-        near_->reduce(transfer.among(local), {chunk.source, partial, chunk.bytes},
-                      stages->within_a_host, head);
+        near_.value().reduce(transfer.among(local), {chunk.source, partial, chunk.bytes},
+                             stages->within_a_host, head);
         if (rank != head) continue;
         far_.reduce(transfer.among(heads(rank, root)), {partial, chunk.target, chunk.bytes},
                     stages->between_hosts, root);
@@ -156,7 +156,7 @@ void Network::broadcast(const Transfer& transfer, const Stream& stream, int root
     if (local.size() == 1) return;
     Stream arrived;
     for (const Span& span : stream.spans()) arrived.add({span.target, span.target, span.bytes});
-    near_->broadcast(transfer.among(local), arrived, head);
+    near_.value().broadcast(transfer.among(local), arrived, head);
 }
 
 void Network::allgather(const Transfer& transfer, const char* source, char* target,
