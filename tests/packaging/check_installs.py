@@ -11,8 +11,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-# Three builds are made here, and the speed of none is tested.
-QUICKLY = {**os.environ, "CXXFLAGS": "-O0"}
 PROGRAM = """
 import pathlib, numpy as np, hvdbind, hvdbind.numpy as hvd
 hvd.init()
@@ -38,21 +36,30 @@ def python(*arguments, **options):
 
 
 @pytest.fixture(scope="module")
-def sources(tmp_path_factory):
+def quickly(tmp_path_factory):
+    """The three builds have the same sources, and the speed of none is tested."""
+    variables = {**os.environ, "CXXFLAGS": "-O0"}
+    if shutil.which("ccache"):
+        variables.update(CXX="ccache g++", CCACHE_DIR=str(tmp_path_factory.mktemp("ccache")))
+    return variables
+
+
+@pytest.fixture(scope="module")
+def sources(quickly, tmp_path_factory):
     dist = tmp_path_factory.mktemp("dist")
     build = [ROOT / "tests/build-manylinux", sys.executable, dist]
-    subprocess.run(build, env=QUICKLY, check=True, timeout=300)
+    subprocess.run(build, env=quickly, check=True, timeout=300)
     (wheel,), (sdist,) = dist.glob("*-cp39-abi3-*.whl"), dist.glob("*.tar.gz")
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{ROOT.as_uri()}"}
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_install(sources, kind, tmp_path):
+def test_install(sources, quickly, kind, tmp_path):
     if kind == "git" and not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
     site = tmp_path / "site"
     install = ["install", "--quiet", "--no-deps", "--no-cache-dir", "--target", site]
-    python("-m", "pip", *install, sources[kind], env=QUICKLY)
+    python("-m", "pip", *install, sources[kind], env=quickly)
     command = [site / "bin" / "hvdrun", "-np", "2", sys.executable, "-c", PROGRAM]
     output = subprocess.check_output(command, cwd=tmp_path, env={"PYTHONPATH": site}, timeout=60)
     assert output.decode().count(f":3 {site / 'hvdbind'} True") == 2
