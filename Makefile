@@ -23,7 +23,7 @@ gpu:
 	$(PYTHON) tests/check_gpu.py "$(OUT)"
 
 fuzz:
-	tests/with-packages $(MAKE) -C tests/core fuzz
+	$(MAKE) -C tests/core fuzz
 
 test: wheel
 	@tests/with-packages tests/run-all
