@@ -296,6 +296,9 @@ void OpTable::begin_explaining(Op& op, Fault mismatch) {
     op.fault = std::make_unique<Fault>(std::move(mismatch));
     op.is_explaining = true;
     queue(op);
+    // It will never run, and a later writer may run before the second round ends.
+    sharing_.release(op, freed_);
+    queue_freed();
 }
 
 void OpTable::finish(Op& op, std::unique_ptr<Fault> fault) {
