@@ -88,6 +88,8 @@ void Executor::begin(Op& op, Response& response) {
     ops_.begin_moving(op);
     require((response.flags & ASSISTED) == 0 || response.verdict == Verdict::transfer,
             "data came with a request that can have none");
+    const bool may_lack_members = op.plan->motion == Kind::allreduce || !op.plan->moves_tensors();
+    require(may_lack_members || response.present == op.plan->members, "a member is missing");
     op.flags |= response.flags;
     op.last_rank = response.last_rank;
     op.shares.swap(response.shares);
