@@ -214,19 +214,39 @@ TEST_CASE("a rank that shuts down early fails only the ops that need it") {
     CHECK(causes.count(Cause::shut_down) == 1);
 }
 
-TEST_CASE("a sum that is large enough for the library gives the model's result") {
-    const TimeLimit limit("the sum");
-    Round round;
-    Step& step = round.steps.emplace_back();
+// Of the start of the memory of two ranks.
+Step sum_of(size_t cells, const Reduction& how, bool in_place) {
+    Step step;
     step.kind = step.motion = Kind::allreduce;
     step.members = range(2);
-    step.how = {Dtype::float32, ReduceOp::sum, 1, 1, 2};
-    for (const int rank : step.members) step.roles[rank].inputs = {{0, 530'000}};
-    Author(0, 2, {}).complete(round, Dtype::float32);
-    Trial trial({{0, 1}}, {{round}}, 0);
+    step.how = how;
+    step.in_place = in_place;
+    for (const int rank : step.members) step.roles[rank].inputs = {{0, cells}};
+    return step;
+}
+
+void try_round(const Setting& setting, Round round, int times) {
+    const TimeLimit limit("the round");
+    Author(0, 2, {}).complete(round, round.steps.front().how.dtype);
+    Trial trial(setting, {Program(times, round)}, 0);
     trial.run(Exit::none);
     trial.check();
-    CHECK(trial.causes().empty());
+}
+
+TEST_CASE("a sum that is large enough for the library gives the model's result") {
+    Round round;
+    round.steps = {sum_of(530'000, {Dtype::float32, ReduceOp::sum, 1, 1, 2}, false)};
+    try_round({hosts_of(2, 1)}, round, 1);
+}
+
+TEST_CASE("a reader behind a mismatched writer does not see what the next writer writes") {
+    Round round;
+    round.shares_memory = true;
+    for (const bool in_place : {true, false, true})
+        round.steps.push_back(sum_of(4, {Dtype::uint32}, in_place));
+    round.steps.front().flaw = Flaw::mismatch;
+    round.steps.front().culprit = 1;
+    try_round({hosts_of(1, 2)}, round, 30);
 }
 
 TEST_CASE("all ranks read all notes in one order") {

@@ -39,6 +39,23 @@ TEST_CASE("valid records are refused by no target, and make ops run on each") {
     for (const size_t count : successes) CHECK(count > rounds().size());
 }
 
+TEST_CASE("a rank refuses to run a broadcast without its root") {
+    Round round;
+    Step& step = round.steps.emplace_back();
+    step.kind = step.motion = Kind::broadcast;
+    step.members = range(SIZE);
+    step.root = 1;
+    step.roles[0].inputs = {{0, 1}};
+    round.before = {Cells(1)};
+    Response response;
+    response.present = Ranks::only(0);
+    Key::put_prefix(response.key, {}, step.kind);
+    response.key.append("0");
+    Bytes body;
+    response.put(body);
+    CHECK(feed_link(round, {{0, static_cast<uint8_t>(FrameType::responses), body}}).has_refused);
+}
+
 TEST_CASE("a damaged record ends its connection with an error, and nothing else") {
     const std::vector<std::string> inputs = seed_inputs();
     std::array<size_t, static_cast<size_t>(Target::count)> refusals{};
