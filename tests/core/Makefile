@@ -5,6 +5,8 @@
 #   make fuzz                         libFuzzer, for FUZZ_SECONDS
 #   make simulated                    the program of benchmarks/simulated.py
 #
+# SEEDS=50 runs fifty times as many seeds, and SEED=7 only that one.
+#
 # Debian's packages: g++ make doctest-dev. The fuzzer also needs clang and libclang-rt-dev.
 
 ROOT := $(abspath ../..)
@@ -26,7 +28,11 @@ export ASAN_OPTIONS := $(LIMITS):detect_stack_use_after_return=1
 export TSAN_OPTIONS := $(LIMITS):halt_on_error=1
 export UBSAN_OPTIONS := print_stacktrace=1
 
-# Most of the compiler's time goes to the standard headers, so several files form one unit.
+IN_ONE_THREAD := test_hostile.cpp test_matcher.cpp
+TESTS := $(filter-out $(if $(findstring thread,$(SANITIZE)),$(IN_ONE_THREAD)),$(wildcard test_*.cpp))
+
+# Most of the compiler's time goes to the standard headers, so each folder forms one unit. The
+# private names of its files must therefore differ.
 CORE := $(patsubst %,$(OUT)/%.o,base control transport engine)
 together = $(COMPILE) $(addprefix -include ,$(1)) -x c++ /dev/null
 
@@ -59,8 +65,8 @@ $(OUT)/test $(OUT)/fuzzer $(OUT)/simulated:
 $(CORE): $(OUT)/%.o: $$(wildcard $(ROOT)/csrc/$$*/*.cpp) Makefile | $(OUT)
 	$(call together,$(wildcard $(ROOT)/csrc/$*/*.cpp))
 
-$(OUT)/tests.o: $(wildcard test_*.cpp) Makefile | $(OUT)
-	$(call together,$(wildcard test_*.cpp))
+$(OUT)/tests.o: $(TESTS) Makefile | $(OUT)
+	$(call together,$(TESTS))
 
 vpath simulated.cpp $(ROOT)/benchmarks
 $(OUT)/%.o: %.cpp Makefile | $(OUT)
