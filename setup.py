@@ -20,6 +20,7 @@ FLAGS = [
     "-Wextra",
     "-pthread",
     "-fvisibility=hidden",
+    "-fno-plt",  # an op makes about a hundred calls to Python's API
     "-ffp-contract=off",  # a fused multiply-add on some hosts only would give ranks different bits
 ]
 GIVEN_FLAGS = os.environ.get("CXXFLAGS", "").split()

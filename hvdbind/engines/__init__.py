@@ -30,7 +30,7 @@ def obstacle(engine: str, framework: str) -> str | None:
     except ImportError as error:
         if engine == "horovod":
             return str(error)
-        return f"hvdbind's C extension does not load ({error}). Reinstall hvdbind with pip."
+        return f"hvdbind's compiled core does not load ({error}). Reinstall hvdbind with pip."
     return None
 
 
