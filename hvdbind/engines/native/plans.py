@@ -149,8 +149,8 @@ class Description:
             specs = list(map(Spec.with_rows, specs, rows))
         return [Result(Spec(spec.dtype, spec.shape, "cpu"), spec.nbytes) for spec in specs]
 
-    def prototype(self, spec: Spec, with_shape: bool) -> Tensor:
-        """A tensor from which the core makes results."""
+    def prototype(self, spec: Spec, with_shape: bool = False) -> Tensor:
+        """A tensor that results are made like."""
         return self.framework.empty(spec if with_shape else spec._replace(shape=(0,)))
 
     def place(self, result: Tensor, header: str) -> Tensor:
