@@ -144,11 +144,14 @@ bool Engine::hurry(const Op& op, bool may_spin) {
 }
 
 bool Engine::wait(const Op& op, bool is_first_try, const Interruption& interruption) {
-    return wait_until([&op] { return op.has_ended(); }, is_first_try, interruption);
+    return wait_for_goal({&op, interruption}, is_first_try);
 }
 
-template <class Condition>
-bool Engine::wait_until(Condition holds, bool is_first_try, const Interruption& interruption) {
+bool Engine::is_reached(const Goal& goal) const {
+    return goal.op != nullptr ? goal.op->has_ended() : has_departed_ || has_left_;
+}
+
+bool Engine::wait_for_goal(const Goal& goal, bool is_first_try) {
     if (driver_ == std::this_thread::get_id()) throw Reentered();
     waiters_++;
     const OnExit leave_the_rest_to_the_background([this] {
@@ -156,26 +159,25 @@ bool Engine::wait_until(Condition holds, bool is_first_try, const Interruption& 
         if (has_work() || must_leave_) rouse_background(false);
     });
     const double deadline = now() + WAIT_SECONDS;
-    while (!holds()) {
+    while (!is_reached(goal)) {
         if (try_to_drive()) {
-            interruption_ = &interruption;
-            drive_until(holds, deadline, is_first_try);
-            interruption_ = nullptr;
+            goal_ = &goal;
+            drive_to_goal(deadline, is_first_try);
+            goal_ = nullptr;
             stop_driving();
             break;
         }
-        const auto can_go_on = [&] { return holds() || driver_ == std::thread::id(); };
+        const auto can_go_on = [&] { return is_reached(goal) || driver_ == std::thread::id(); };
         if (!progress_.await(can_go_on, deadline - now())) break;
     }
-    return holds();
+    return is_reached(goal);
 }
 
 // It spins only while there is news for this rank.
-template <class Condition>
-void Engine::drive_until(Condition holds, double deadline, bool spin) {
+void Engine::drive_to_goal(double deadline, bool spin) {
     for (;; spin = false) {
         spin = advance(Effort::full) || spin;
-        if (holds() || has_left_) return;
+        if (is_reached(*goal_) || has_left_) return;
         const double left = deadline - now();
         const double timeout = has_backlog_ ? std::min(left, RETRY_SECONDS) : left;
         if (left <= 0 || !control_->await_news(Sleeper::waiter, timeout, spin)) return;
@@ -249,7 +251,8 @@ bool Engine::read_messages() {
     return any;
 }
 
-// A light effort stops at the first batch that needs a transfer.
+// A light effort stops at the first batch that needs a transfer. So does a waiter whose op has
+// ended, since that transfer may wait for a rank which its op did not need.
 void Engine::carry_out_responses(Effort effort) {
     while (inbox_.size() != 0) {
         const Response& first = inbox_[0];
@@ -262,7 +265,8 @@ void Engine::carry_out_responses(Effort effort) {
                  count++)
                 needs_a_transfer = needs_a_transfer || inbox_[count].verdict == Verdict::transfer;
             if (first.concerns(rank_)) {
-                if (needs_a_transfer && effort == Effort::light) break;
+                const bool is_done = goal_ != nullptr && is_reached(*goal_);
+                if (needs_a_transfer && (effort == Effort::light || is_done)) break;
                 executor_.carry_out(inbox_, count);
             }
         }
@@ -308,7 +312,7 @@ void Engine::tick() {
 
 // The messages go on, so that a stall can be reported.
 void Engine::wait_for(int rank) {
-    if (interruption_ != nullptr && *interruption_) (*interruption_)();
+    if (goal_ != nullptr && goal_->interruption) goal_->interruption();
     check_not_dropped_out();
     slow_rank_ = transport_->blame(rank);
     if (now() > closing_deadline_) throw DroppedOut({Cause::closing, slow_rank_});
@@ -365,8 +369,7 @@ void Engine::depart() {
     closing_deadline_ = now() + CLOSING_SECONDS;
     ops_.announce(Event::departure, Fault{Cause::shut_down, NOBODY, Ranks::only(rank_)}.bytes());
     if (waiters_ != 0) control_->wake(Sleeper::waiter);
-    const auto is_through = [this] { return has_departed_ || has_left_; };
-    while (!wait_until(is_through, true, {}) && now() < closing_deadline_) continue;
+    while (!wait_for_goal({nullptr, {}}, true) && now() < closing_deadline_) continue;
 }
 
 void Engine::record_failure(const Fault& fault) {

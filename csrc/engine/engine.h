@@ -29,8 +29,7 @@ struct Survey {
         int slow_rank;
     };
 
-    std::vector<Unmatched>
-        unmatched;  // the oldest of its ops that other members have yet to request
+    std::vector<Unmatched> unmatched;  // its oldest ops that others have yet to request
     std::optional<SlowTransfer> transfer;
     Obstacle obstacle;
     RanksByText call_sites;
@@ -117,12 +116,17 @@ class Engine final : private Patience {
   private:
     enum class Effort : uint8_t { posting, light, full };
 
+    // What a thread waits for: the end of an op, or without one this rank's departure.
+    struct Goal {
+        const Op* op;
+        const Interruption& interruption;
+    };
+
     bool try_to_drive();
     void stop_driving();
-    template <class Condition>
-    bool wait_until(Condition holds, bool is_first_try, const Interruption& interruption);
-    template <class Condition>
-    void drive_until(Condition holds, double deadline, bool spin);
+    bool is_reached(const Goal& goal) const;
+    bool wait_for_goal(const Goal& goal, bool is_first_try);
+    void drive_to_goal(double deadline, bool spin);
     bool has_work() const { return !ops_.is_idle() || ops_.has_news() || has_backlog_; }
     void rouse_background(bool at_once);
     void draw_attention();
@@ -151,7 +155,7 @@ class Engine final : private Patience {
     // Only the driver uses these.
     Executor executor_;
     Responses inbox_;
-    const Interruption* interruption_ = nullptr;
+    const Goal* goal_ = nullptr;  // unless the driver is no waiter
     bool is_unsent_ = false;
     int slow_rank_ = NOBODY;  // in the transfer under way
 
@@ -162,8 +166,7 @@ class Engine final : private Patience {
     Bell notes_bell_;
     Bell urgency_;  // ends the background thread's nap
     std::atomic<uint64_t> activity_{0};
-    std::atomic<bool> is_dozing_{
-        false};  // the background thread will not look again by itself soon
+    std::atomic<bool> is_dozing_{false};  // the background thread needs waking
     std::atomic<bool> is_urgent_{false};
     std::atomic<bool> is_tick_due_{false};
     std::atomic<bool> has_backlog_{false};  // there are messages to send, or responses to carry out

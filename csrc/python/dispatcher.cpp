@@ -231,8 +231,7 @@ class Dispatcher {
 
     Ref start_anew_ = none();
     const Ref queues_;
-    uint64_t generation_ =
-        0;  // each form starts with it, so none outlives the objects that it names
+    uint64_t generation_ = 0;  // starts each form, so none outlives the objects that it names
     std::unique_ptr<OwningTable<Entry>> plans_ = std::make_unique<OwningTable<Entry>>();
     Ref known_;                            // each object as its own key
     std::array<PyObject*, 256> recent_{};  // some of those, by address
