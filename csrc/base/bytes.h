@@ -90,8 +90,11 @@ struct BadRecord : std::runtime_error {
     using std::runtime_error::runtime_error;
 };
 
+// It stands apart so that each check is small enough to be inlined.
+[[noreturn, gnu::noinline]] inline void reject(const char* problem) { throw BadRecord(problem); }
+
 inline void require(bool holds, const char* problem) {
-    if (!holds) throw BadRecord(problem);
+    if (!holds) reject(problem);
 }
 
 template <class Plain>
@@ -133,13 +136,8 @@ class Reader {
     }
 
     uint64_t number() {
-        uint64_t value = 0;
-        for (int shift = 0; shift < 64; shift += 7) {
-            const auto byte = plain<uint8_t>();
-            value |= uint64_t{byte & 0x7fU} << shift;
-            if (byte < 0x80) return value;
-        }
-        throw BadRecord("a number is too long");
+        const auto first = plain<uint8_t>();
+        return first < 0x80 ? first : long_number(first);
     }
 
     uint64_t number_below(uint64_t limit) {
@@ -158,6 +156,16 @@ class Reader {
     View text() { return take(number()); }
 
   private:
+    [[gnu::noinline]] uint64_t long_number(uint8_t first) {
+        uint64_t value = first & 0x7fU;
+        for (int shift = 7; shift < 64; shift += 7) {
+            const auto byte = plain<uint8_t>();
+            value |= uint64_t{byte & 0x7fU} << shift;
+            if (byte < 0x80) return value;
+        }
+        throw BadRecord("a number is too long");
+    }
+
     View rest_;
 };
 

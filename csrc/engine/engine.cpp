@@ -9,6 +9,7 @@ constexpr double TICK_SECONDS = 0.1;     // between looks for dead and stalled r
 constexpr double WAIT_SECONDS = 0.05;    // before a waiter returns to look for signals
 constexpr double RETRY_SECONDS = 0.001;  // between tries to send while a rank is in the way
 constexpr double NAP_SECONDS = 0.0002;   // async ops that follow each other sooner are a burst
+constexpr double LONG_NAP_SECONDS = 0.001;
 constexpr double LONGEST_BURST_SECONDS = 0.002;
 constexpr double CLOSING_SECONDS = 2;     // for which a rank that goes waits for a slow one
 constexpr double ABANDONING_SECONDS = 1;  // likewise, for an abandoned op's transfer
@@ -27,12 +28,18 @@ Engine::Engine(int rank, int size, std::unique_ptr<Control> control,
       executor_(rank, size, ops_, *transport_, *this, recorder_) {}
 
 // While ops keep coming it only naps. They are then posted together and fused, and none of them
-// pays for waking it.
+// pays for waking it. Each nap ends by taking a core from the program, so they are long while the
+// program waits for its ops and thereby drives them itself.
 void Engine::run() {
     uint64_t seen = 0;
     double next_tick = 0;
     double burst_end = 0;
-    const auto nap = [this] { urgency_.await([this] { return is_urgent_.load(); }, NAP_SECONDS); };
+    uint64_t ends_seen = 0;
+    const auto nap = [&] {
+        const uint64_t before = std::exchange(ends_seen, ops_.ends_seen());
+        urgency_.await([this] { return is_urgent_.load(); },
+                       ends_seen != before ? LONG_NAP_SECONDS : NAP_SECONDS);
+    };
     while (!has_left_) {
         const double time = now();
         if (time >= next_tick) {
@@ -67,6 +74,7 @@ void Engine::run() {
             }
         }
         is_dozing_ = false;
+        ends_seen = ops_.ends_seen();
     }
 }
 

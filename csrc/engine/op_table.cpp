@@ -34,7 +34,7 @@ bool OpTable::submit(Op& op) {
     const std::lock_guard lock(mutex_);
     if (!failure_ && !take_name(op)) return false;
     op.sequence = ++last_sequence_;
-    op.ends_seen = ends_seen_.load(std::memory_order_relaxed);
+    op.ends_seen = ends_seen();
     add(in_flight_, 1);
     recorder_.note(Activity::op, false, op);
     if (failure_) {
@@ -55,7 +55,7 @@ bool OpTable::submit(Op& op) {
 bool OpTable::take_name(Op& op) {
     Op* holder = ops_.find(op.key, op.hash);
     if (holder != nullptr && holder->has_ended()) {
-        const bool is_unseen = holder->ends_seen == ends_seen_.load(std::memory_order_relaxed);
+        const bool is_unseen = holder->ends_seen == ends_seen();
         if (is_the_programs(op) && is_unseen && now() < holder->name_taken_until) return false;
         ops_.erase(*holder);
         std::exchange(holder, nullptr)->is_in_table = false;

@@ -25,6 +25,7 @@ class OpTable {
     // The owner calls this before it frees an op that has ended.
     void forget(Op& op);
 
+    uint64_t ends_seen() const { return ends_seen_.load(std::memory_order_relaxed); }
     void note_end_seen() { ends_seen_.fetch_add(1, std::memory_order_relaxed); }
 
     // Makes sure that the op never touches the program's memory again, and that it fails on the

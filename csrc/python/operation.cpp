@@ -347,7 +347,9 @@ Ref Operation::wait() {
             engine.wait(op);
         }
     } catch (const Raised&) {
-        if (!op.is_blocking) throw;
+        const bool can_resume =
+            op.plan->kind == Kind::send && op.plan->has_result && !op.plan->in_place;
+        if (!op.is_blocking || can_resume) throw;  // so that no message is lost
         const Caught caught;
         abandon();
         caught.raise_again();

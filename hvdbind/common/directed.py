@@ -128,7 +128,7 @@ class DirectedOps(Generic[T]):
         have to cross the message raises NotImplementedError. If an exception such as Ctrl-C ends
         the wait, the next such `recv` gets the message.
         """
-        handle = self._recv(source_rank, name, process_set)
+        handle = self._recv(source_rank, name, process_set, True)
         try:
             result: T = self._message(handle, self._wait(handle))
         except BaseException:
@@ -144,14 +144,16 @@ class DirectedOps(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> int:
         """As `recv`, but returns a handle at once, for which `synchronize` gives the tensor."""
-        return self._issue(self._recv(source_rank, name, process_set), self._message)
+        return self._issue(self._recv(source_rank, name, process_set, False), self._message)
 
-    def _recv(self, source_rank: int, name: str | None, process_set: ProcessSet) -> FlaggedHandle:
+    def _recv(
+        self, source_rank: int, name: str | None, process_set: ProcessSet, blocking: bool
+    ) -> FlaggedHandle:
         self._take(None)
         earlier = job.connected().interrupted
         if earlier and (key := (source_rank, name, process_set.process_set_id)) in earlier:
             return cast(FlaggedHandle, earlier.pop(key))
-        return self._start(Call(RECV, name, process_set, root_rank=source_rank), [], False)
+        return self._start(Call(RECV, name, process_set, root_rank=source_rank), [], blocking)
 
     def _message(self, handle: FlaggedHandle, results: list[Any]) -> T:
         return self._received(self._give(results[0], None), handle.is_flagged())
