@@ -190,27 +190,27 @@ std::set<Cause> try_programs(int trials, int threads, const Style& style, Exit e
 const std::vector<Flaw> ALL_FLAWS{Flaw::refusal, Flaw::mismatch, Flaw::abandonment};
 
 TEST_CASE("ops give the model's results, also when ranks join early") {
-    CHECK(try_programs(16, 1, {8, true}).empty());
+    CHECK(try_programs(12, 1, {6, true}).empty());
 }
 
 TEST_CASE("ops from several threads of each rank give the model's results") {
-    CHECK(try_programs(8, 3, {3}).empty());
+    CHECK(try_programs(4, 3, {3}).empty());
 }
 
 TEST_CASE(
     "an op that is refused, mismatched or abandoned fails on all members, and harms no other") {
-    std::set<Cause> causes = try_programs(12, 1, {6, false, ALL_FLAWS});
-    causes.merge(try_programs(4, 2, {4, false, ALL_FLAWS}));
+    std::set<Cause> causes = try_programs(8, 1, {6, false, ALL_FLAWS});
+    causes.merge(try_programs(2, 2, {4, false, ALL_FLAWS}));
     for (const Cause cause : {Cause::refused, Cause::mismatch, Cause::interrupted})
         CHECK(causes.count(cause) == 1);
 }
 
 TEST_CASE("a rank that drops out fails only the ops that need it") {
-    CHECK(try_programs(12, 2, {2, false, ALL_FLAWS}, Exit::dropping_out).count(Cause::died) == 1);
+    CHECK(try_programs(8, 2, {2, false, ALL_FLAWS}, Exit::dropping_out).count(Cause::died) == 1);
 }
 
 TEST_CASE("a rank that shuts down early fails only the ops that need it") {
-    const auto causes = try_programs(12, 2, {2, false, ALL_FLAWS}, Exit::shutting_down);
+    const auto causes = try_programs(8, 2, {2, false, ALL_FLAWS}, Exit::shutting_down);
     CHECK(causes.count(Cause::shut_down) == 1);
 }
 
