@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <complex>
+#include <cstring>
 
 #include "base/halves.h"
 
@@ -328,6 +329,22 @@ void fold(const Reduction& how, char* out, const char* const* in, size_t inputs,
     case Dtype::uint64: return fold_whole<uint64_t, __int128_t>(work);
     case Dtype::boolean: return fold_bools(work);
     }
+}
+
+// Only whole cache lines gain. ARM's cores notice such a copy by themselves.
+void copy_past_cache(char* to, const char* from, size_t bytes) {
+    size_t done = 0;
+#if defined(__x86_64__)
+    constexpr size_t LINE_BYTES = 64;
+    done = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % LINE_BYTES);
+    std::memcpy(to, from, done);
+    for (const size_t end = bytes - (bytes - done) % LINE_BYTES; done < end;
+         done += sizeof(__m128i))
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
+                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+    _mm_sfence();
+#endif
+    std::memcpy(to + done, from + done, bytes - done);
 }
 
 uint64_t fingerprint(const char* data, size_t bytes) {

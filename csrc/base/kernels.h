@@ -58,6 +58,9 @@ struct Reduction {
 // left to right so that every caller gets the same bits. `out` may be one of the inputs.
 void fold(const Reduction& how, char* out, const char* const* in, size_t inputs, size_t bytes);
 
+// Like memcpy, for a target that would not stay in the cache, and so need not be read into it.
+void copy_past_cache(char* to, const char* from, size_t bytes);
+
 // A checksum that changes when the bytes are edited. It is not cryptographic.
 uint64_t fingerprint(const char* data, size_t bytes);
 

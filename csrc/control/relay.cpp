@@ -13,8 +13,7 @@ Relay::Relay(RelayPlace place, double now)
     if (place_.parent_host) parent_ = Neighbour{everyone_, *place_.parent_host, now};
 }
 
-// A host's own ranks come before the hosts below it, and hosts are in the order of their first
-// ranks.
+// A host's own ranks come before the hosts below it, which go by their first ranks.
 Neighbour* Relay::admit(const Ranks& ranks, std::string host, double now) {
     if (ranks.empty() || !ranks.is_within(absent_)) return nullptr;
     absent_ -= ranks;

@@ -49,8 +49,7 @@ struct Reentered : std::exception {};
 
 class Engine final : private Patience {
   public:
-    // Called now and then while a transfer keeps a waiter's thread waiting. It may throw
-    // DroppedOut.
+    // Called now and then while a transfer holds up a waiter. It may throw DroppedOut.
     using Interruption = std::function<void()>;
 
     Engine(int rank, int size, std::unique_ptr<Control> control,
@@ -84,8 +83,7 @@ class Engine final : private Patience {
     // does unless the op `is_detached`: its assistant, if it has one, has let go of the tensors.
     void abandon(Op& op, bool is_detached);
 
-    // Waits for ops that have asked for a callback to end. It returns none once there can be no
-    // more.
+    // Waits for ops that want a callback to end. It returns none once there can be no more.
     std::vector<Op*> await_callbacks();
 
     // Texts for all ranks, which all read in the same order.

@@ -1,8 +1,7 @@
 // This rank's side of one op: its memory, its state and in the end its outcome.
 //
 // The submitter fills an op in, owns it, and keeps it alive until it has ended. In between it
-// belongs to the OpTable, and any thread may ask only `has_ended`. Afterwards it is the owner's
-// again.
+// belongs to the OpTable, and any thread may ask only `has_ended`. Then it is the owner's again.
 #pragma once
 
 #include <atomic>

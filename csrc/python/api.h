@@ -84,8 +84,7 @@ class Caught {
 };
 
 // An older Python ends a thread that wants the GIL while it shuts down, by unwinding its stack. Our
-// destructors would then run without the GIL, so the thread sleeps instead, as it does in newer
-// ones.
+// destructors would then run without the GIL, so the thread sleeps instead, as in newer ones.
 template <class Call>
 auto or_sleep_for_ever(Call call) {
     bool is_unwinding = true;

@@ -133,8 +133,7 @@ class Dispatcher {
 
     static bool is_text(PyObject* object) { return Py_TYPE(object) == &PyUnicode_Type; }
 
-    // Returns false if the op can have no form. An error is left to the checks, which meet it
-    // again.
+    // Returns false if the op can have no form. The checks will meet any error again.
     bool describe(PyObject* framework, PyObject* call, PyObject* name, PyObject* tensors,
                   bool in_place, Scratch& scratch) {
         if ((name != nullptr && !is_text(name)) || Py_TYPE(tensors) != &PyList_Type) return false;

@@ -31,8 +31,7 @@ class EngineOwner {
         throw Raised();
     }
 
-    // For the driver. An exception in `work` ends the transfer, and usually this rank's part in the
-    // job.
+    // For the driver. An exception in `work` ends the transfer, and this rank usually drops out.
     template <class Work>
     auto call_back(Work work) {
         return with_gil([&] {

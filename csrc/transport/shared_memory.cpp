@@ -8,6 +8,9 @@ namespace {
 // Up to here, one step fewer is worth each member reducing everything.
 constexpr size_t ONE_STEP_BYTES = 16 << 10;
 
+constexpr size_t CACHED_RESULT_BYTES = 8
+                                       << 20;  // a larger result would not stay in a core's caches
+
 std::vector<int> in_order(int size) {
     std::vector<int> slots(size);
     std::iota(slots.begin(), slots.end(), 0);
@@ -22,6 +25,22 @@ size_t start_of(const Sizes& sizes, size_t index) {
 void copy_part(char* to, size_t to_offset, const char* from, size_t from_offset, size_t bytes) {
     if (bytes != 0) copy_bytes(to + to_offset, from + from_offset, bytes);
 }
+
+// A result that is made of a share from each member.
+class Result {
+  public:
+    Result(char* target, const Sizes& sizes)
+        : target_(target), is_cached_(start_of(sizes, sizes.size()) <= CACHED_RESULT_BYTES) {}
+
+    void fill(size_t offset, const char* from, size_t from_offset, size_t bytes) const {
+        if (is_cached_ || bytes == 0) return copy_part(target_, offset, from, from_offset, bytes);
+        copy_past_cache(target_ + offset, from + from_offset, bytes);
+    }
+
+  private:
+    char* target_;
+    bool is_cached_;
+};
 
 }  // namespace
 
@@ -114,13 +133,14 @@ void SharedMemory::broadcast(const Transfer& transfer, const Stream& stream, int
 
 void SharedMemory::allgather(const Transfer& transfer, const char* source, char* target,
                              const Sizes& sizes) {
+    const Result result(target, sizes);
     const size_t width = steps_.buffer_bytes();
     for (size_t start = 0, most = largest(sizes); start < most; start += width) {
         const size_t own_bytes = clip(sizes[transfer.group.me], start, width);
         copy_part(steps_.begin(transfer), 0, source, start, own_bytes);
         const Buffers& buffers = steps_.swap(transfer);
         for (size_t i = 0, share = 0; i < sizes.size(); share += sizes[i++])
-            copy_part(target, share + start, buffers[i], 0, clip(sizes[i], start, width));
+            result.fill(share + start, buffers[i], 0, clip(sizes[i], start, width));
         steps_.release(transfer);
     }
 }
@@ -155,16 +175,16 @@ void SharedMemory::reducescatter(const Transfer& transfer, const char* source, c
 void SharedMemory::alltoall(const Transfer& transfer, const Exchange& exchange) {
     const Group& group = transfer.group;
     const size_t lane = lane_bytes(group);
+    const Result result(exchange.target, exchange.incoming);
     const size_t own_start = start_of(exchange.outgoing, group.me);
     for (size_t start = 0; start < exchange.longest; start += lane) {
         const Buffers& buffers = scatter_step(transfer, exchange.source, exchange.outgoing, start);
         for (size_t i = 0, share = 0; i < group.size(); share += exchange.incoming[i++]) {
             const size_t bytes = clip(exchange.incoming[i], start, lane);
             if (i == group.me) {
-                copy_part(exchange.target, share + start, exchange.source, own_start + start,
-                          bytes);
+                result.fill(share + start, exchange.source, own_start + start, bytes);
             } else {
-                copy_part(exchange.target, share + start, buffers[i], group.me * lane, bytes);
+                result.fill(share + start, buffers[i], group.me * lane, bytes);
             }
         }
         steps_.release(transfer);
