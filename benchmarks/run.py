@@ -84,6 +84,8 @@ def duration(seconds: float) -> str:
 
 
 def size(nbytes: float) -> str:
+    if nbytes < 1024:
+        return f"{nbytes:.0f} B"
     return f"{nbytes / 1024:.1f} KiB" if nbytes < MIB else f"{nbytes / MIB:.1f} MiB"
 
 
