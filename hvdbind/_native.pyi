@@ -230,7 +230,7 @@ class Handles:
     def clear(self) -> None: ...
 
 class TorchReader:
-    """Lets the core read ordinary torch tensors without calling the adapter. See torch/reader.py."""
+    """Reads ordinary torch tensors without calling the adapter. torch/reader.py makes it."""
 
     def __new__(
         cls, types: Sequence[type], is_ordinary: Callable[[Any], bool],
