@@ -71,6 +71,34 @@ def test_a_set_goes_on_while_a_rank_outside_it_is_stopped(job):
     assert job(3, source).stdout.count("went on") == 3
 
 
+@pytest.mark.engines("shm", "gloo")
+def test_a_wait_ends_before_a_later_transfer_that_needs_a_stopped_rank(job):
+    """Rank 0 reads both responses at once, since it is stopped itself while rank 1 submits."""
+    source = """
+        import psutil
+        pair = hvd.ProcessSet([0, 1])
+        hvd.init(process_sets=[pair])
+        rank, ranks = hvd.rank(), list(map(psutil.Process, hvd.allgather_object(os.getpid())))
+        def submit(): return hvd.allreduce_async(np.full(100_000, rank + 1), name="all", op=hvd.Sum)
+
+        large = submit() if rank != 1 else None
+        hvd.barrier()
+        if rank == 0:
+            assert hvd.allreduce(np.array(1), op=hvd.Sum, process_set=pair) == 3
+            ranks[2].resume()
+        elif rank == 1:
+            time.sleep(0.3)
+            ranks[0].suspend(), ranks[2].suspend()
+            small, large = hvd.allreduce_async(np.array(2), op=hvd.Sum, process_set=pair), submit()
+            time.sleep(0.3)
+            ranks[0].resume()
+            assert hvd.synchronize(small) == 3
+        assert (hvd.synchronize(large) == 6).all()
+        print("went on")
+        """
+    assert job(3, source).stdout.count("went on") == 3
+
+
 def test_a_sender_may_wait_for_the_reply_to_a_large_strided_message(job):
     source = """
         from harness.clock import hurrying
