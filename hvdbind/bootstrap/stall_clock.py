@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hvdbind._native import running_seconds
-
 
 class _Setting(NamedTuple):
     speed: float
@@ -19,13 +17,19 @@ class _Setting(NamedTuple):
 _setting = _Setting(speed=1.0, offset=0.0)
 
 
+def _running_seconds() -> float:
+    from hvdbind import _native  # only now, as the launcher also runs from a checkout with no build
+
+    return _native.running_seconds()
+
+
 def now() -> float:
     """Seconds since a fixed moment. Whoever relies on it reads it several times a second."""
     speed, offset = _setting
-    return speed * running_seconds() + offset
+    return speed * _running_seconds() + offset
 
 
 def set_speed(speed: float) -> None:
     """From now on, each real second counts as that many."""
     global _setting
-    _setting = _Setting(speed, offset=now() - speed * running_seconds())
+    _setting = _Setting(speed, offset=now() - speed * _running_seconds())

@@ -1,5 +1,13 @@
 """Horovod's rules, written once. Every binding re-exports the names below."""
 
+try:
+    import hvdbind._native  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        f"hvdbind's compiled core does not load ({error}). Reinstall hvdbind with pip, and start "
+        "Python outside its checkout."
+    ) from error
+
 from hvdbind.common.basics import (
     ccl_built,
     cross_rank,

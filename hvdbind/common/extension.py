@@ -94,16 +94,11 @@ def parse_version(text: str) -> tuple[int, ...]:
 
 
 def _engine_obstacle(framework: str) -> str | None:
-    if framework == "keras":
-        return None  # the binding of its backend has a check of its own
-    asked = settings.engine()
-    candidates = {"auto": ("native", "horovod"), "horovod": ("horovod",)}.get(asked, ("native",))
-    problems = []
-    for engine in candidates:
-        if not (problem := engines.obstacle(engine, framework)):
-            return None
-        problems.append(problem)
-    return f"No engine can serve {framework} ({settings.ENGINE} is {asked}). {' '.join(problems)}"
+    """The native engine serves all. Keras leaves the check to the binding of its backend."""
+    if framework == "keras" or settings.engine() != "horovod":
+        return None
+    problem = engines.horovod_obstacle(framework)
+    return problem and f"No engine can serve {framework} ({settings.ENGINE} is horovod). {problem}"
 
 
 def _file_obstacle(name: str, switch: str | None, stem: Path) -> str | None:

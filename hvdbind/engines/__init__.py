@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -20,17 +19,12 @@ from hvdbind.engines.native import connection
 _HOROVOD_LAUNCHERS = ("horovodrun", "mpirun", "srun")
 
 
-def obstacle(engine: str, framework: str) -> str | None:
-    """Why "native" or "horovod" cannot serve a framework and what would fix that, or None."""
+def horovod_obstacle(framework: str) -> str | None:
+    """Why Horovod cannot serve a framework and what would fix that, or None."""
     try:
-        if engine == "horovod":
-            library.load(framework)
-        else:
-            importlib.import_module("hvdbind._native")
+        library.load(framework)
     except ImportError as error:
-        if engine == "horovod":
-            return str(error)
-        return f"hvdbind's compiled core does not load ({error}). Reinstall hvdbind with pip."
+        return str(error)
     return None
 
 
@@ -102,4 +96,4 @@ def _consider_horovod(frameworks: Collection[str]) -> tuple[bool, str | None]:
             "Horovod keeps a separate job for each framework, so it needs exactly one binding "
             f"imported before init(), not {sorted(frameworks)}. To mix frameworks, use hvdrun."
         )
-    return True, obstacle("horovod", next(iter(frameworks)))
+    return True, horovod_obstacle(next(iter(frameworks)))

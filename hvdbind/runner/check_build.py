@@ -18,11 +18,12 @@ ENGINES = {"native": "shm", "horovod": "horovod"}
 
 _PROBE = """
 import importlib, sys
-from hvdbind import engines
-from hvdbind.common.extension import framework_obstacle
 framework, engine = sys.argv[1:]
 try:
-    if problem := framework_obstacle(framework) or engines.obstacle(engine, framework):
+    from hvdbind.common.extension import framework_obstacle
+    from hvdbind.engines import horovod_obstacle
+    problem = framework_obstacle(framework) or (engine == "horovod" and horovod_obstacle(framework))
+    if problem:
         raise ImportError(problem)
     importlib.import_module(f"hvdbind.{framework}")
 except ImportError as error:

@@ -116,9 +116,7 @@ def test_the_stand_in_satisfies_a_client_and_gives_hvdbind(stand_in):
 def test_the_stand_in_is_not_taken_for_horovod(stand_in):
     command = ["hvdrun", "-np", "1", "--engine", "horovod", "true"]
     assert "needs horovodrun, which is not installed" in stand_in(*command, status=1)
-    asking = (
-        "import horovod; from hvdbind import engines; print(engines.obstacle('horovod', 'torch'))"
-    )
+    asking = "import horovod; from hvdbind import engines; print(engines.horovod_obstacle('torch'))"
     assert "Horovod is not installed" in stand_in("python", "-c", asking)
 
 

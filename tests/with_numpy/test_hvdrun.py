@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from textwrap import dedent
 
 import psutil
 import pytest
@@ -154,6 +155,19 @@ def test_the_cause_is_named_last_even_if_its_victims_exit_sooner(programs):
     # The launcher repeats the cause only if a victim has spoken since.
     verdict = "hvdrun: rank 2 failed first: it exited with status 1.\n"
     assert ran.stderr.removesuffix(verdict).endswith("KeyError: 'the cause'\n")
+
+
+def test_without_the_core_the_launcher_loads_and_a_binding_gives_the_remedy(programs):
+    source = """
+        import sys
+        sys.modules["hvdbind._native"] = None
+        import hvdbind.runner.cli
+        print("the launcher loads")
+        import hvdbind.numpy
+        """
+    ran = programs.python(dedent(source), status=1)
+    assert "the launcher loads" in ran.stdout
+    assert "compiled core does not load" in ran.stderr and "Reinstall hvdbind" in ran.stderr
 
 
 def test_check_build_gives_a_reason_and_a_fix_for_each_gap(programs):

@@ -54,3 +54,21 @@ def test_100_000_ops_in_flight_take_under_1_kib_each(job, tensors, sets):
         """
     each = list(map(int, re.findall(r"bytes: (\S+)", job(2, source).stdout)))
     assert len(each) == 2 and max(each) < 1024, each
+
+
+def test_a_long_wait_keeps_no_variable_of_the_program(job):
+    """The stall inspector looks at the stack of a rank that has waited for a second."""
+    source = """
+        import gc, weakref
+        hvd.init()
+        gc.disable()
+        def step():
+            gradient = np.ones(3)
+            time.sleep(1.6 * hvd.rank())
+            hvd.barrier()
+            return weakref.ref(gradient)
+        kept = step()
+        time.sleep(0.3)  # in case the inspector is looking just now
+        print("freed" if kept() is None else "kept")
+        """
+    assert job(2, source).stdout.count("freed") == 2

@@ -120,9 +120,10 @@ def _site_of(threads: Iterable[int]) -> str:
 
     It is found only once a rank has waited long, so that no op pays for it.
     """
-    frames = sys._current_frames()
-    thread = next((t for t in threads if t in frames), threading.main_thread().ident or 0)
-    for frame, line in traceback.walk_stack(frames[thread]) if thread in frames else ():
+    # A variable with all the frames would include its own, and that cycle would keep their tensors.
+    candidates = [*threads, threading.main_thread().ident or 0]
+    innermost = next(filter(None, map(sys._current_frames().get, candidates)), None)
+    for frame, line in traceback.walk_stack(innermost) if innermost else ():
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
             return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
     return "the end of its program"
