@@ -5,6 +5,7 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 
 #include "base/table.h"
 #include "engine/memory.h"
@@ -60,26 +61,26 @@ enum class State : uint8_t {
 struct Op : Keyed {
     const Plan* plan = nullptr;
     std::vector<Buffer> buffers;
-    Assistant* assistant = nullptr;
+    std::unique_ptr<Assistant> assistant;
+    Bytes shares;              // this rank's, and once it has ended those of all members
+    uint8_t flags = 0;         // likewise
     bool is_blocking = false;  // the submitter waits at once
     bool is_refusal = false;   // it stands for an op that could not be submitted, for `fault`
-    uint8_t flags = 0;         // this rank's, and once it has ended those of all members
-    Bytes shares;              // likewise
 
-    std::unique_ptr<Fault> fault;
     int last_rank = 0;  // the member whose request came last
+    std::unique_ptr<Fault> fault;
 
     // The rest is the OpTable's.
+    uint64_t sequence = 0;
+    Op* successor = nullptr;  // which waits for the same key
+    double name_taken_until = 0;
+    uint64_t ends_seen = 0;  // by the program, when it was submitted
+    uint32_t blockers = 0;
     bool is_abandoned = false;
     bool is_explaining = false;  // it is in a second round, about the mismatch in `fault`
     bool overlaps_itself = false;
     bool wants_callback = false;
     bool is_in_table = false;
-    uint32_t blockers = 0;
-    uint64_t sequence = 0;
-    Op* successor = nullptr;  // which waits for the same key
-    double name_taken_until = 0;
-    uint64_t ends_seen = 0;  // by the program, when it was submitted
 
     State state() const { return state_.load(std::memory_order_relaxed); }
     bool has_ended() const { return state_ >= State::done; }
@@ -112,7 +113,7 @@ inline void Op::reset(const Plan& new_plan) {
     buffers.clear();
     buffers.resize(plan->tensors.size());
     for (Buffer& buffer : buffers) buffer.op = this;
-    assistant = nullptr;
+    assistant.reset();
     flags = plan->flags;
     shares.clear();
     fault.reset();

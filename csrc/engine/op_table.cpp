@@ -282,7 +282,7 @@ void OpTable::begin_moving(Op& op) {
             if (reader->op->assistant == nullptr) copy_input(*reader);
     }
     for (const Buffer* reader : readers_)
-        if (Assistant* assistant = reader->op->assistant)
+        if (const auto& assistant = reader->op->assistant)
             assistant->save(reader - reader->op->buffers.data());
     if (op.assistant != nullptr) return;
     for (Buffer& buffer : op.buffers) {

@@ -33,24 +33,24 @@ class Handles {
 
     Ref find(Arguments arguments) const {
         const auto found = entries_.find(number_of(arguments[0]));
-        return found != entries_.end() ? found->second.handle : none();
+        return found != entries_.end() ? found->second : none();
     }
 
     Ref collect(Arguments arguments) {
         const int64_t key = number_of(arguments[0]);
         const auto found = entries_.find(key);
         if (found == entries_.end()) return call(on_unknown_, arguments[0]);
-        const Entry entry = found->second;
+        const Ref handle = found->second;
         Ref results;
         try {
-            results = wait_for(entry.handle);
+            results = wait_for(handle);
         } catch (const Raised&) {
             const Caught caught;
-            if (has_failed(entry.handle)) entries_.erase(key);
+            if (has_failed(handle)) entries_.erase(key);
             caught.raise_again();
         }
         entries_.erase(key);
-        if (!entry.is_single) return as_tuple(results);
+        if (key % 2 == 0) return as_tuple(results);
         return length(results) != 0 ? Ref::take(PySequence_GetItem(results, 0)) : none();
     }
 
@@ -60,25 +60,22 @@ class Handles {
     }
 
   private:
-    struct Entry {
-        Ref handle;
-        bool is_single;  // its one result is not to be in a tuple
-    };
-
     // No handle is 0 or below.
     static int64_t number_of(PyObject* object) {
         int overflow = 0;
         return PyLong_Check(object) ? PyLong_AsLongLongAndOverflow(object, &overflow) : 0;
     }
 
+    // The number is odd if the op has one result, which is not to be in a tuple.
     Ref add(PyObject* handle, bool is_single) {
-        entries_.emplace(++last_, Entry{Ref::to(handle), is_single});
-        return number(last_);
+        const int64_t key = 2 * ++count_ + (is_single ? 1 : 0);
+        entries_.emplace(key, Ref::to(handle));
+        return number(key);
     }
 
     const Ref on_unknown_;
-    std::unordered_map<int64_t, Entry> entries_;
-    int64_t last_ = 0;
+    std::unordered_map<int64_t, Ref> entries_;
+    int64_t count_ = 0;
 };
 
 }  // namespace

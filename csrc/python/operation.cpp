@@ -156,7 +156,7 @@ void Operation::clear() {
     std::vector<Held> held = std::move(held_);
     held.clear();
     held_ = std::move(held);
-    assistant_.reset();
+    op.assistant.reset();
     expected_.reset();
     tensors_ = staging_ = results_ = Ref();
 }
@@ -246,8 +246,7 @@ void Operation::take_assistant(PyObject* tensors, bool is_certain) {
     PlanOwner& owner = plan();
     staging_ = call_method(owner.description, "stage", tensors);
     if (staging_ == Py_None) return static_cast<void>(staging_ = {});
-    assistant_ = std::make_unique<StagingAssistant>(owner.engine, staging_);
-    op.assistant = assistant_.get();
+    op.assistant = std::make_unique<StagingAssistant>(owner.engine, staging_);
     if (is_certain) op.flags |= ASSISTED;
     const Ref extents = as_tuple(attribute(staging_, "extents"));
     for (size_t i = 0; i < length(extents); i++) {

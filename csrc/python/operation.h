@@ -96,8 +96,7 @@ class Operation {
     Ref tensors_;  // a blocking call's list, until autograd has heard of the writes
     std::vector<Held> held_;
     std::shared_ptr<const Expectation> expected_;
-    std::unique_ptr<Assistant> assistant_;
-    Ref staging_;  // which that calls
+    Ref staging_;  // which the op's assistant calls
     Ref results_;
     bool is_submitted_ = false;
     bool is_abandoned_ = false;

@@ -13,7 +13,6 @@ from hvdbind.bootstrap.mpi import warn_of_lone_world
 from hvdbind.contract.engine import Engine
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.engines.horovod import library
-from hvdbind.engines.native import connection
 
 # A cluster that starts jobs this way and has a working Horovod should behave as it always did.
 _HOROVOD_LAUNCHERS = ("horovodrun", "mpirun", "srun")
@@ -70,6 +69,9 @@ def expected_name(frameworks: Collection[str]) -> str:
     wanted, problem = _consider_horovod(frameworks)
     if wanted and not problem:
         return "horovod"
+
+    from hvdbind.engines.native import connection
+
     return connection.choose(settings.engine(), settings.launch())
 
 
@@ -79,7 +81,7 @@ def feature(frameworks: Collection[str], query: str) -> Any:
     if wanted and not problem:
         return getattr(library.load(next(iter(frameworks))), query)()
 
-    from hvdbind.engines.native import engine
+    from hvdbind.engines.native import connection, engine
 
     return engine.feature(connection.choose(settings.engine(), settings.launch()), query)
 
