@@ -21,15 +21,6 @@ inline void cpu_relax() {
 #endif
 }
 
-// Starts to take a cache line from other cores. The builtin does so on x86 only with -mprfchw.
-inline void prefetch_to_write(const void* address) {
-#if defined(__x86_64__)
-    __asm__ volatile("prefetchw (%0)" : : "r"(address));
-#else
-    __builtin_prefetch(address, 1);
-#endif
-}
-
 // Lets threads sleep until a condition holds. It works in memory that processes share.
 //
 // No wake-up is lost. A sleeper raises `sleepers_`, reads `rings_` and then tests. A waker makes

@@ -17,7 +17,6 @@ namespace hvdbind {
 namespace {
 
 constexpr uint64_t LOG_WORDS = LOG_BYTES / sizeof(Word);
-constexpr size_t LINE_WORDS = CACHE_LINE / sizeof(Word);
 constexpr size_t HEADER_WORDS = 2;  // a Header and a number, which the audience's words follow
 constexpr int LOCK_ATTEMPTS = 256;
 
@@ -86,7 +85,6 @@ Ring spill_of(const Arena& arena, int rank) { return {arena.spill(rank), arena.s
 }  // namespace
 
 int Log::append(const Ranks& audience, View body, size_t events, bool is_last) {
-    prefetch(4, prefetch_to_write);
     if (const int holder = lock(); holder != arena_.rank()) return holder;
     SharedLog& log = arena_.log();
     const Header header{static_cast<uint32_t>(body.size()), static_cast<uint16_t>(arena_.rank()),
@@ -171,19 +169,7 @@ bool Log::evict(int rank, uint64_t until) {
     return std::max(cursor, at) >= until;
 }
 
-// A cache line takes up to 250 ns to come from another core, and several that are asked for at once
-// take no longer. These are the ones that a small op needs if this rank has kept up with the log.
-template <class Fetch>
-void Log::prefetch(size_t lines, Fetch fetch) const {
-    const SharedLog& log = arena_.log();
-    const uint64_t cursor = arena_.own_slot().cursor.load(std::memory_order_relaxed);
-    for (size_t line = 0; line < lines; line++)
-        fetch(&log.words[(cursor + line * LINE_WORDS) % LOG_WORDS]);
-    fetch(&log.tail);
-}
-
 bool Log::has_news() const {
-    prefetch(3, [](const Word* word) { __builtin_prefetch(word); });
     const Slot& slot = arena_.own_slot();
     return slot.cursor != tail() || slot.spill_head != slot.spill_tail;
 }

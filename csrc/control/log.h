@@ -33,8 +33,6 @@ class Log {
     bool take(Record& record, uint64_t end);
 
   private:
-    template <class Fetch>
-    void prefetch(size_t lines, Fetch fetch) const;
     int lock();
     int make_room(uint64_t end, const Ranks& audience);
     bool evict(int rank, uint64_t until);
