@@ -13,6 +13,8 @@ void Matcher::feed(const Ranks& senders, const Request& request, uint64_t number
     switch (request.event) {
     case Event::request: return add(senders, request);
     case Event::withdrawal: return withdraw(senders.lowest(), request.key);
+    case Event::caught_up: return catch_up(senders, request.key);
+    case Event::unshared: return unshare(senders.lowest(), request.key);
     case Event::departure: return depart(Fault::take(request.text));
     case Event::waiting: return note_waiting(senders.lowest(), Waiting::take(request.text));
     case Event::note: return tell_everyone(Verdict::note, request.text);
@@ -26,6 +28,11 @@ void Matcher::add(const Ranks& senders, const Request& request) {
     require(senders.is_within(match.set->members), "a request comes from outside its set");
     match.add(senders, request);
     match.last_rank = senders.lowest();
+    if ((request.flags & OVERTAKES) != 0) {
+        match.overtakers |= senders;
+    } else {
+        take_turn(match);
+    }
     if ((request.flags & SHARES_MEMORY) != 0) match.set->last_sharing = number_;
     if (match.set->members.intersects(gone_)) {
         fail_for_departure(match);
@@ -49,10 +56,32 @@ Matcher::Match& Matcher::open(const Request& request, uint64_t hash) {
     Match& match = pending_.add(request.key, hash);
     match.begin(request);
     match.set = set;
-    match.arrival = number_;
+    match.arrival = match.turn = number_;
+    match.has_its_turn = false;
+    match.overtakers.clear();
     match.withdrawn_by = NOBODY;
     match.scope = key.scope;
     return match;
+}
+
+// A join can make several ops ready at once. They then run by turn, which is the members' order.
+void Matcher::take_turn(Match& match) const {
+    if (!std::exchange(match.has_its_turn, true)) match.turn = number_;
+}
+
+void Matcher::catch_up(const Ranks& senders, View key) {
+    Match* match = pending_.find(key);
+    if (match == nullptr || !match->overtakers.intersects(senders)) return;
+    match->overtakers -= senders;
+    take_turn(*match);
+    if (is_ready(*match)) conclude(*match);
+}
+
+void Matcher::unshare(int rank, View key) {
+    Match* match = pending_.find(key);
+    if (match == nullptr || !match->present.has(rank) || match->sharers == 0) return;
+    match->sharers--;
+    if (is_ready(*match)) conclude(*match);
 }
 
 // Each op that this makes ready is a batch of its own, as the matchers see different ones of them.
@@ -118,7 +147,7 @@ const Ranks& Matcher::excused(const Match& match) const {
 }
 
 bool Matcher::is_ready(const Match& match) const {
-    return match.set->members.is_within(match.present, excused(match));
+    return match.set->members.is_within(match.present, excused(match)) && !match.is_too_early();
 }
 
 Ranks Matcher::missing(const Match& match) const {
@@ -132,7 +161,7 @@ std::vector<Matcher::Match*> Matcher::oldest_first(Filter wanted) const {
         if (wanted(match)) matches.push_back(&match);
     });
     std::sort(matches.begin(), matches.end(),
-              [](const Match* a, const Match* b) { return a->arrival < b->arrival; });
+              [](const Match* a, const Match* b) { return a->turn < b->turn; });
     return matches;
 }
 
@@ -182,7 +211,7 @@ Response& Matcher::respond(Match& match, Verdict verdict) {
     if (batch_set_ != match.set || batch_present_ != match.present) {
         batch_set_ = match.set;
         batch_present_ = match.present;
-        batch_serial_ = {number_, match.arrival};
+        batch_serial_ = {number_, match.turn};
     }
     Response& response = out_->add();
     response.verdict = verdict;
@@ -220,9 +249,11 @@ Status Matcher::status() const {
                 [](const Match* a, const Match* b) { return a->arrival < b->arrival; });
             matches.resize(MOST_PENDING);
         }
-        for (const Match* match : matches)
-            status.pending[std::string(match->key)] = {match->arrival, match->present,
-                                                       missing(*match)};
+        for (const Match* match : matches) {
+            const Ranks& behind = match->is_too_early() ? match->overtakers : nobody_;
+            status.pending[std::string(match->key)] = {match->arrival, match->present - behind,
+                                                       missing(*match) | behind};
+        }
     }
     return status;
 }

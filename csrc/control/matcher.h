@@ -41,13 +41,22 @@ class Matcher {
     struct Match : Tally {
         Set* set = nullptr;
         uint64_t arrival = 0;  // the number of its first request
+        uint64_t turn = 0;     // likewise, or of the first event that showed it to overtake nothing
+        bool has_its_turn = false;
+        Ranks overtakers;  // the members that have yet to post an earlier op of the set
         int withdrawn_by = NOBODY;
         int last_rank = 0;
         Kind scope = Kind::unnamed;
+
+        // Whether the op whose memory it shares on one member may be the one that another holds.
+        bool is_too_early() const { return sharers != 0 && !overtakers.empty(); }
     };
 
     void add(const Ranks& senders, const Request& request);
     Match& open(const Request& request, uint64_t hash);
+    void take_turn(Match& match) const;
+    void catch_up(const Ranks& senders, View key);
+    void unshare(int rank, View key);
     void join(Match& joining);
     void withdraw(int rank, View key);
     void depart(Fault departure);

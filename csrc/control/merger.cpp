@@ -22,10 +22,12 @@ void Merger::hold(const Ranks& senders, const Request& request, double now) {
     Entry* found = entries_.find(request.key, hash);
     Entry& entry = found != nullptr ? *found : open(request, hash, now);
     require(senders.is_within(entry.expected), "a request comes from outside its set");
+    if ((request.flags & OVERTAKES) != 0) entry.is_out_of_order = true;
+    if (entry.is_out_of_order) release(now);
     entry.add(senders, request);
     const bool needs_the_gone =
         entry.members.empty() ? !gone_.empty() : entry.members.intersects(gone_);
-    if (needs_the_gone || is_complete(entry)) return pass_on(entry);
+    if (needs_the_gone || entry.is_out_of_order || is_complete(entry)) return pass_on(entry);
     if (!std::exchange(entry.is_held, true)) held_[entry.sequence] = &entry;
 }
 
@@ -39,7 +41,7 @@ Merger::Entry& Merger::open(const Request& request, uint64_t hash, double now) {
     entry.passed.clear();
     entry.sequence = ++last_sequence_;
     entry.born = now;
-    entry.is_held = false;
+    entry.is_held = entry.is_out_of_order = false;
     entry.how = {request.dtype, request.op};
     entry.is_combinable = request.is_combinable && entry.how.is_combinable();
     return entry;
@@ -64,6 +66,7 @@ void Merger::pass_on(Entry& entry) {
     request.op = entry.how.op;
     request.key = entry.key;
     request.shares = entry.shares;
+    request.sharers = std::exchange(entry.sharers, 0);
     const bool with_data = entry.carried != 0 && is_complete(entry) && entry.has_all_data();
     if (with_data) request.data = entry.is_combinable ? combined(entry) : View(entry.data);
     if (with_data && (!request.data.empty() || entry.data.empty())) request.carried = entry.carried;
@@ -77,12 +80,14 @@ void Merger::pass_on(Entry& entry) {
         request.text = reason;
         outlet_.pass_up(senders_, request);
         request.shares = {};
+        request.sharers = 0;
     };
     if (entry.factions.empty()) pass(entry.present, entry.plan, entry.flags, {});
     for (const Faction& each : entry.factions)
         pass(each.ranks, each.plan, entry.flags | (each.refuses ? REFUSED : 0), each.reason);
 
     entry.passed = entry.present;
+    entry.flags &= ~OVERTAKES;  // which is true of these senders only
     entry.shares.clear();
     if (!with_data) return;
     entry.data.clear();

@@ -2,8 +2,8 @@
 //
 // Holding is only a delay, so it cannot change what the matcher decides. Two rules keep it so.
 // Nothing is held for longer than the relay allows. And whatever is not an ordinary request, such
-// as a join or a departure, first releases all that is held, so that it overtakes no earlier
-// request of its sender. It is not thread-safe.
+// as a join, a departure or one for an op that a rank has posted out of order, first releases all
+// that is held, so that it passes no earlier request of its sender. It is not thread-safe.
 #pragma once
 
 #include "control/tally.h"
@@ -49,6 +49,7 @@ class Merger {
         uint64_t sequence = 0;
         double born = 0;
         bool is_held = false;
+        bool is_out_of_order = false;  // on some rank. Its requests then go up one by one
         bool is_combinable = false;
         Reduction how;
     };

@@ -118,6 +118,7 @@ void Request::put(Bytes& out) const {
     put_plain(out,
               RequestHeader{kind, flags, static_cast<uint8_t>(is_combinable), dtype, op, plan});
     put_number(out, carried);
+    put_number(out, sharers);
     put_text(out, shares);
     put_text(out, data);
 }
@@ -138,6 +139,7 @@ Request Request::take(Reader& in) {
     request.op = header.op;
     request.plan = header.plan;
     request.carried = static_cast<uint32_t>(in.number_below(MOST_RANKS));
+    request.sharers = static_cast<uint32_t>(in.number_below(MOST_RANKS));
     request.shares = take_parcels(in);
     request.data = take_parcels(in);
     return request;

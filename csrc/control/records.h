@@ -53,6 +53,7 @@ enum Flag : uint8_t {
     ASSISTED = 2,       // only Python can reach the tensors, as on a GPU
     SHARES_MEMORY = 4,  // with an earlier op of the set that writes there too
     REFUSED = 8,        // the sender could not submit the op, for the reason in `text`
+    OVERTAKES = 16,     // an earlier op of the set, which the sender has yet to post
 };
 
 // Bytes that belong to one rank. A request's shares and its data are each a run of these, so
@@ -74,6 +75,8 @@ void for_each_parcel(View parcels, Visit visit) {
 enum class Event : uint8_t {
     request,
     withdrawal,  // the program has abandoned the op under `key`
+    caught_up,   // the op under `key` no longer overtakes any
+    unshared,    // the earlier ops whose memory it shared have ended
     departure,   // `text` is a Fault
     waiting,     // `text` is a Waiting
     note,        // `text` is for every rank to read
@@ -90,6 +93,7 @@ struct Request {
     Dtype dtype = Dtype::uint8;
     ReduceOp op = ReduceOp::sum;
     uint32_t carried = 0;  // the number of ranks whose tensors `data` stands for
+    uint32_t sharers = 0;  // the number of ranks on which it shares memory
     PlanId plan{};
     View key;
     View shares;  // what the other members must know, such as each one's rows
@@ -163,7 +167,7 @@ struct Waiting {
 };
 
 // A batch's place in the one order in which all ranks make their transfers. Both parts are numbers
-// of events: the one that made the batch ready, and the first request for its first op.
+// of events: the one that made the batch ready, and the turn of its first op.
 struct Serial {
     uint64_t event = 0;
     uint64_t op = 0;

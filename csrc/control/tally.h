@@ -21,6 +21,7 @@ struct Tally : Keyed {
     std::vector<Faction> factions;  // empty for as long as all ranks agree on `plan`
     PlanId plan{};
     uint32_t carried = 0;
+    uint32_t sharers = 0;
     Kind kind = Kind::barrier;
     uint8_t flags = 0;
 
@@ -30,7 +31,7 @@ struct Tally : Keyed {
         data.clear();
         factions.clear();
         plan = first.plan;
-        carried = 0;
+        carried = sharers = 0;
         kind = first.kind;
         flags = 0;
     }
@@ -43,6 +44,7 @@ struct Tally : Keyed {
         present |= senders;
         flags |= request.flags & ~REFUSED;
         carried += request.carried;
+        sharers += request.sharers;
         shares.append(request.shares);
         data.append(request.data);
     }

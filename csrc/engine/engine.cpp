@@ -299,6 +299,7 @@ void Engine::tick() {
     Status status = control_->tick();
     Survey survey;
     if (!ops_.is_idle()) {
+        ops_.report_unshared();
         if (const Ranks died = gone() - departures().all; !died.empty())
             ops_.announce(Event::departure, Fault{Cause::died, NOBODY, died}.bytes());
         for (auto& [key, pending] : status.pending)

@@ -48,7 +48,12 @@ bool OpTable::submit(Op& op) {
         held_join_ = &op;
         op.blockers++;
     }
-    op.blockers == 0 ? queue(op) : static_cast<void>(held_++);
+    if (op.blockers == 0) {
+        queue(op);
+    } else {
+        held_++;
+        overtaking_.note_held(op);
+    }
     return true;
 }
 
@@ -82,6 +87,8 @@ void OpTable::queue(Op& op) {
     op.move_to(State::queued);
     outbox_.push_back({&op, nullptr});
     has_news_.store(true, std::memory_order_release);
+    if (op.is_explaining) return;
+    overtaking_.note_queued(op, [this](const Op& each) { notify(Event::caught_up, each.key, {}); });
 }
 
 // Queuing one op may free others. They go in the order of submission.
@@ -205,6 +212,7 @@ void OpTable::post_request(Op& op, bool with_data, Control& control) {
     }
     request.plan = plan.id;
     request.flags = op.flags;
+    request.sharers = (op.flags & SHARES_MEMORY) != 0 ? 1 : 0;
     request.shares = op.shares.empty() ? plan.share : op.shares;
     request.is_combinable = plan.is_combinable;
     if (plan.is_combinable) {
@@ -250,6 +258,18 @@ void OpTable::post_explanation(const Op& op, Control& control) {
     request.key = key;
     request.shares = data_;
     control.post(request);
+}
+
+// This only ends a rare circle, in which two ops each wait for a held op that waits for the other.
+// So it is enough to look at each tick.
+void OpTable::report_unshared() {
+    const std::lock_guard lock(mutex_);
+    ops_.for_each([this](Op& op) {
+        if (op.state() != State::posted || op.is_refusal || op.is_explaining) return;
+        if ((op.flags & SHARES_MEMORY) == 0 || sharing_.follows_a_writer(op)) return;
+        op.flags &= ~SHARES_MEMORY;
+        notify(Event::unshared, op.key, {});
+    });
 }
 
 Op& OpTable::find(const Response& response) {
@@ -304,6 +324,7 @@ void OpTable::begin_explaining(Op& op, Fault mismatch) {
 void OpTable::finish(Op& op, std::unique_ptr<Fault> fault) {
     const std::lock_guard lock(mutex_);
     sharing_.release(op, freed_);
+    overtaking_.note_ended(op);
     pass_name_on(op);
     end(op, std::move(fault));
     if (held_ != 0) queue_freed();
@@ -336,6 +357,7 @@ void OpTable::fail_all(const Fault& fault) {
     const std::lock_guard lock(mutex_);
     failure_ = fault;
     sharing_ = {};
+    overtaking_ = {};
     outbox_.clear();
     has_news_ = false;
     std::vector<Op*> unended;

@@ -6,6 +6,7 @@
 
 #include <mutex>
 
+#include "engine/overtaking.h"
 #include "engine/recorder.h"
 #include "engine/sharing.h"
 
@@ -48,6 +49,7 @@ class OpTable {
 
     // For the driver.
     void post(Control& control);
+    void report_unshared();
     Op& find(const Response& response);
     void begin_moving(Op& op);
     void begin_explaining(Op& op, Fault mismatch);
@@ -84,6 +86,7 @@ class OpTable {
     std::mutex mutex_;
     Table<Op> ops_;
     Sharing sharing_;
+    Overtaking overtaking_;
     std::vector<Item> outbox_;
     std::vector<Op*> ended_;  // that want a callback
     size_t held_ = 0;

@@ -134,6 +134,14 @@ void Sharing::release(Op& op, Freed& freed) {
     }
 }
 
+bool Sharing::follows_a_writer(const Op& op) {
+    return std::any_of(op.buffers.begin(), op.buffers.end(), [&](const Buffer& buffer) {
+        if (!buffer.is_claimed || &buffer == lone_) return false;
+        const auto& crowd = region_of(buffer)->second.crowd;
+        return crowd && (*crowd->writers.begin())->op != &op;
+    });
+}
+
 void Sharing::take_earlier_readers(const Op& op, std::vector<Buffer*>& readers) {
     for (const Buffer& buffer : op.buffers) {
         if (!buffer.is_claimed || &buffer == lone_) continue;

@@ -2,7 +2,8 @@
 //
 // - A reader is held until the earlier writers have ended.
 // - A writer is held likewise, unless all of those are in its own process set. The matcher then
-//   keeps their order, and ranks that submit them in opposite orders still meet.
+//   keeps their order, and ranks that submit them in opposite orders still meet. overtaking.h says
+//   how it does so when a peer holds the first.
 // - A writer never waits for a reader. If the reader has yet to run, its input is copied.
 //
 // Extents that overlap merge into one region, which lasts until all of their claims are released.
@@ -26,6 +27,9 @@ class Sharing {
 
     void note_queued(const Op& op, Freed& freed);
     void release(Op& op, Freed& freed);
+
+    // For an op that is a writer itself.
+    bool follows_a_writer(const Op& op);
 
     // For a writer that is about to run. The readers lose their claims, and must be copied.
     void take_earlier_readers(const Op& op, std::vector<Buffer*>& readers);

@@ -122,6 +122,68 @@ def test_an_op_waits_for_a_write_in_another_set_and_join_waits_for_both(hvd, fw,
 
 @in_host_memory
 @small_and_large
+@pytest.mark.min_ranks(3)
+@pytest.mark.parametrize("first", ["allreduce_async", "allreduce_async_"])
+@pytest.mark.parametrize("last_joins", [False, True])
+def test_writes_keep_their_order_though_a_peer_holds_the_first(hvd, fw, length, first, last_joins):
+    """Rank 0 has one tensor in two ops. Rank 1 has two, and its first waits for another set."""
+    rank, handles = hvd.rank(), []
+    one = fw.variable(pattern(length, rank + 1))
+    other = fw.variable(pattern(length, 1)) if rank else one
+    with process_sets(hvd, [1, 2]) as (pair,):
+        time.sleep(0.02 * (rank != 1) + 0.02 * (rank > 1))
+        if pair.included():
+            handles.append(hvd.allreduce_async_(one, op=hvd.Max, process_set=pair))
+        if last_joins and rank > 1:
+            time.sleep(0.02)
+        else:
+            handles.append(getattr(hvd, first if rank else "allreduce_async_")(one, op=hvd.Sum))
+            handles.append(hvd.allreduce_async_(other, op=hvd.Sum))
+        hvd.join()
+        for handle in handles:
+            hvd.synchronize(handle)
+    if rank < 2:
+        first_sum, peers = (1 + 3, 1) if last_joins else (total(hvd) + 1, hvd.size() - 1)
+        fw.check(other, pattern(length, first_sum + peers))
+
+
+@in_host_memory
+@small_and_large
+@pytest.mark.min_ranks(2)
+def test_a_read_between_two_writes_sees_the_first_whatever_order_a_peer_has(hvd, fw, length):
+    rank, peers = hvd.rank(), hvd.size() - 1
+    tied = fw.variable(pattern(length, 1))
+    forms = {"first": hvd.allreduce_async_, "read": hvd.allreduce_async}
+    forms["second"] = hvd.allreduce_async_
+    time.sleep(0.02 * (rank > 0))
+    handles = {
+        name: forms[name](fw.variable(pattern(length, 1)) if rank else tied, name=name, op=hvd.Sum)
+        for name in list(forms)[:: -1 if rank else 1]
+    }
+    results = {name: hvd.synchronize(handle) for name, handle in handles.items()}
+    for name in ("read", "second"):
+        fw.check(results[name], pattern(length, 1 + 2 * peers))
+
+
+@in_host_memory
+@small_and_large
+@pytest.mark.min_ranks(2)
+@pytest.mark.parametrize("writes", [1, 2])
+def test_chains_of_writes_and_a_read_may_come_in_any_order(hvd, fw, length, writes):
+    chain = [hvd.allreduce_async_] * writes + [hvd.allreduce_async]
+    tensors = {name: fw.variable(pattern(length, hvd.rank() + 1)) for name in "ab"}
+    be_late(hvd, 1)
+    handles = [
+        start(tensors[name], name=f"{name} {link}", op=hvd.Sum)
+        for name in list(tensors)[:: -1 if hvd.rank() else 1]
+        for link, start in enumerate(chain)
+    ]
+    for result in list(map(hvd.synchronize, handles))[writes :: len(chain)]:
+        fw.check(result, pattern(length, total(hvd) * hvd.size() ** writes))
+
+
+@in_host_memory
+@small_and_large
 @pytest.mark.min_ranks(2)
 def test_a_message_carries_what_an_earlier_op_wrote(hvd, fw, length):
     tensor = fw.variable(pattern(length, hvd.rank() + 1))

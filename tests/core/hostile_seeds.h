@@ -17,11 +17,13 @@ inline std::vector<std::string> other_events(int rank, View key) {
     for (const auto& [event, text] : {std::pair<Event, View>{Event::waiting, waiting},
                                       {Event::note, "a note"},
                                       {Event::withdrawal, ""},
+                                      {Event::caught_up, ""},
+                                      {Event::unshared, ""},
                                       {Event::departure, departure}}) {
         Request request;
         request.event = event;
         request.text = text;
-        if (event == Event::withdrawal) request.key = key;
+        if (text.empty()) request.key = key;
         Bytes bytes;
         request.put(bytes);
         events.emplace_back(bytes);

@@ -64,7 +64,7 @@ struct Step {
 
 // Ops that may be in flight together. A rank waits for all of them before it goes on.
 struct Round {
-    bool shares_memory = false;  // its tensors overlap, at the same places on all ranks
+    bool shares_memory = false;  // its tensors overlap, in a way that may differ by rank
     bool is_shuffled = false;    // each rank submits them in an order of its own
     bool ends_in_join = false;   // which some ranks call early
     std::vector<Step> steps;
@@ -235,9 +235,10 @@ class Author {
         const int most_rows = most_cells / static_cast<int>(step.row_cells);
         const size_t usual_rows = chance_.between(most_rows / 2, most_rows);
         const size_t stride = !is_large && chance_.one_in(6) ? 2 : 1;
-        const size_t start =
-            round.shares_memory ? chance_.pick({0, 0, 3, 50, 2000, 7000}) : next_free_;
+        const auto shared_start = [this] { return chance_.pick({0, 0, 3, 50, 2000, 7000}); };
+        size_t start = round.shares_memory ? shared_start() : next_free_;
         for (auto& [rank, role] : step.roles) {
+            if (round.shares_memory && chance_.one_in(2)) start = shared_start();
             size_t rows =
                 step.motion <= Kind::broadcast ? usual_rows : chance_.between(0, most_rows);
             if (step.motion == Kind::scatter && rank != step.root) {

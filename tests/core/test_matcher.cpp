@@ -241,6 +241,78 @@ TEST_CASE("on one host each op gets one response, and all members get the same b
     }
 }
 
+// All ranks submit the same ops in one order, up to a join of their own. Each posts some of them
+// late, and has some in the memory of the op before.
+struct HeldOps {
+    static constexpr int COUNT = 5;
+
+    HeldOps(Chance& chance, int size) : programs(size) {
+        for (std::deque<Request>& program : programs) {
+            std::vector<int> order = range(chance.one_in(3) ? chance.below(COUNT) : COUNT);
+            if (chance.one_in(2)) chance.shuffle(order);
+            std::set<int> posted;
+            int first_unposted = 0;
+            for (const int number : order) {
+                program.push_back(op(number));
+                if (number > first_unposted) program.back().flags |= OVERTAKES;
+                if (posted.count(number - 1) != 0 && chance.one_in(size)) {
+                    program.back().flags |= SHARES_MEMORY;
+                    program.back().sharers = 1;
+                    followers.insert(number);
+                }
+                for (posted.insert(number); posted.count(first_unposted) != 0; first_unposted++) {
+                    if (first_unposted == number) continue;
+                    program.push_back(op(first_unposted));
+                    program.back().event = Event::caught_up;
+                }
+            }
+            program.push_back(requests.op({}, "", Kind::join));
+        }
+    }
+
+    Request op(int number) { return requests.op({}, std::to_string(number)); }
+
+    Requests requests;
+    std::vector<std::deque<Request>> programs;  // by rank
+    std::set<int> followers;
+};
+
+TEST_CASE("an op follows the one whose memory it shares, though other ranks post it first") {
+    for (const int seed : seeds(400)) {
+        CAPTURE(seed);
+        Chance chance(seed);
+        const int ranks_each = chance.between(1, 3);
+        const int size = ranks_each * chance.pick({2, 2, 3, 6});
+        Simulation job(hosts_of(size / ranks_each, ranks_each));
+        HeldOps ops(chance, size);
+        const std::vector<int> ranks = range(size);
+        for (std::vector<int> posting = ranks; !posting.empty();) {
+            const int rank = chance.pick(posting);
+            std::deque<Request>& program = ops.programs[rank];
+            for (int left = chance.between(1, 6); left > 0 && !program.empty(); left--) {
+                job.post(rank, {program.front()});
+                program.pop_front();
+            }
+            if (program.empty()) posting.erase(std::find(posting.begin(), posting.end(), rank));
+            if (chance.one_in(2)) job.settle();
+            if (chance.one_in(20)) job.tick();
+        }
+        job.settle();
+        for (const int rank : ranks) {
+            std::vector<Response> responses = job.read(rank).responses;
+            REQUIRE(!responses.empty());
+            REQUIRE(Key(responses.back().key).scope == Kind::join);
+            responses.pop_back();
+            std::set<int> ended;
+            for (const Response& response : responses) {
+                const int number = std::stoi(name_in(response));
+                if (ops.followers.count(number) != 0) REQUIRE(ended.count(number - 1) == 1);
+                ended.insert(number);
+            }
+        }
+    }
+}
+
 TEST_CASE("a sum has the same bits however late some ranks are") {
     std::vector<double> numbers;
     for (const int rank : range(30))
