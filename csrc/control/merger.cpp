@@ -27,7 +27,7 @@ void Merger::hold(const Ranks& senders, const Request& request, double now) {
     entry.add(senders, request);
     const bool needs_the_gone =
         entry.members.empty() ? !gone_.empty() : entry.members.intersects(gone_);
-    if (needs_the_gone || entry.is_out_of_order || is_complete(entry)) return pass_on(entry);
+    if (needs_the_gone || is_complete(entry)) return pass_on(entry);
     if (!std::exchange(entry.is_held, true)) held_[entry.sequence] = &entry;
 }
 
