@@ -29,7 +29,8 @@ void Matcher::add(const Ranks& senders, const Request& request) {
     match.add(senders, request);
     match.last_rank = senders.lowest();
     if ((request.flags & OVERTAKES) != 0) {
-        match.overtakers |= senders;
+        if (!match.overtakers) match.overtakers = std::make_unique<Ranks>();
+        *match.overtakers |= senders;
     } else {
         take_turn(match);
     }
@@ -58,7 +59,7 @@ Matcher::Match& Matcher::open(const Request& request, uint64_t hash) {
     match.set = set;
     match.arrival = match.turn = number_;
     match.has_its_turn = false;
-    match.overtakers.clear();
+    match.overtakers.reset();
     match.withdrawn_by = NOBODY;
     match.scope = key.scope;
     return match;
@@ -71,8 +72,8 @@ void Matcher::take_turn(Match& match) const {
 
 void Matcher::catch_up(const Ranks& senders, View key) {
     Match* match = pending_.find(key);
-    if (match == nullptr || !match->overtakers.intersects(senders)) return;
-    match->overtakers -= senders;
+    if (match == nullptr || !match->overtakers || !match->overtakers->intersects(senders)) return;
+    if ((*match->overtakers -= senders).empty()) match->overtakers.reset();
     take_turn(*match);
     if (is_ready(*match)) conclude(*match);
 }
@@ -250,7 +251,7 @@ Status Matcher::status() const {
             matches.resize(MOST_PENDING);
         }
         for (const Match* match : matches) {
-            const Ranks& behind = match->is_too_early() ? match->overtakers : nobody_;
+            const Ranks& behind = match->is_too_early() ? *match->overtakers : nobody_;
             status.pending[std::string(match->key)] = {match->arrival, match->present - behind,
                                                        missing(*match) | behind};
         }

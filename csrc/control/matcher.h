@@ -42,14 +42,14 @@ class Matcher {
         Set* set = nullptr;
         uint64_t arrival = 0;  // the number of its first request
         uint64_t turn = 0;     // likewise, or of the first event that showed it to overtake nothing
-        bool has_its_turn = false;
-        Ranks overtakers;  // the members that have yet to post an earlier op of the set
+        std::unique_ptr<Ranks> overtakers;  // any members that have yet to post an earlier op
         int withdrawn_by = NOBODY;
         int last_rank = 0;
         Kind scope = Kind::unnamed;
+        bool has_its_turn = false;
 
         // Whether the op whose memory it shares on one member may be the one that another holds.
-        bool is_too_early() const { return sharers != 0 && !overtakers.empty(); }
+        bool is_too_early() const { return sharers != 0 && overtakers != nullptr; }
     };
 
     void add(const Ranks& senders, const Request& request);
