@@ -38,15 +38,16 @@ class Matcher {
         uint64_t last_sharing = 0;  // the number of the latest request that shares memory
     };
 
+    // There is one for each op in flight. The small fields come first, to fill a Tally's padding.
     struct Match : Tally {
+        Kind scope = Kind::unnamed;
+        bool has_its_turn = false;
+        int withdrawn_by = NOBODY;
+        int last_rank = 0;
         Set* set = nullptr;
         uint64_t arrival = 0;  // the number of its first request
         uint64_t turn = 0;     // likewise, or of the first event that showed it to overtake nothing
         std::unique_ptr<Ranks> overtakers;  // any members that have yet to post an earlier op
-        int withdrawn_by = NOBODY;
-        int last_rank = 0;
-        Kind scope = Kind::unnamed;
-        bool has_its_turn = false;
 
         // Whether the op whose memory it shares on one member may be the one that another holds.
         bool is_too_early() const { return sharers != 0 && overtakers != nullptr; }

@@ -1,6 +1,8 @@
 // The requests under one key, as the matcher and the relays add them up. It is not thread-safe.
 #pragma once
 
+#include <forward_list>
+
 #include "base/table.h"
 #include "control/records.h"
 
@@ -18,7 +20,7 @@ struct Tally : Keyed {
     Ranks present;
     Bytes shares;
     Bytes data;
-    std::vector<Faction> factions;  // empty for as long as all ranks agree on `plan`
+    std::forward_list<Faction> factions;  // empty for as long as all ranks agree on `plan`
     PlanId plan{};
     uint32_t carried = 0;
     uint32_t sharers = 0;
@@ -55,11 +57,12 @@ struct Tally : Keyed {
 
   private:
     Faction& faction_of(const PlanId& id, bool refuses, View reason) {
-        if (factions.empty() && !present.empty()) factions.push_back({present, plan, false, {}});
-        for (Faction& each : factions)
-            if (each.refuses == refuses && (refuses ? each.reason == reason : each.plan == id))
-                return each;
-        return factions.emplace_back(Faction{{}, id, refuses, std::string(reason)});
+        if (factions.empty() && !present.empty()) factions.push_front({present, plan, false, {}});
+        auto last = factions.before_begin();
+        for (auto each = factions.begin(); each != factions.end(); last = each++)
+            if (each->refuses == refuses && (refuses ? each->reason == reason : each->plan == id))
+                return *each;
+        return *factions.insert_after(last, {{}, id, refuses, std::string(reason)});
     }
 };
 
