@@ -73,7 +73,8 @@ void Matcher::take_turn(Match& match) const {
 void Matcher::catch_up(const Ranks& senders, View key) {
     Match* match = pending_.find(key);
     if (match == nullptr || !match->overtakers || !match->overtakers->intersects(senders)) return;
-    if ((*match->overtakers -= senders).empty()) match->overtakers.reset();
+    *match->overtakers -= senders;
+    if (match->overtakers->empty()) match->overtakers.reset();
     take_turn(*match);
     if (is_ready(*match)) conclude(*match);
 }
