@@ -404,9 +404,9 @@ std::optional<Fault> Engine::failure() const {
 // Only the driver does this, so no peer takes us for gone while we still write to its buffers.
 void Engine::leave() {
     count_predecessors();
+    control_->leave();  // first, or the matcher might blame a rank whose transfer we have cut
     transport_->abandon();
     transport_->leave();
-    control_->leave();
     ops_.fail_all(failure().value_or(Fault()));
     has_left_ = true;
     for (Bell* bell : {&progress_, &callbacks_, &notes_bell_}) bell->ring();
