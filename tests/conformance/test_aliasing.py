@@ -151,18 +151,18 @@ def test_writes_keep_their_order_though_a_peer_holds_the_first(hvd, fw, length, 
 @small_and_large
 @pytest.mark.min_ranks(2)
 def test_a_read_between_two_writes_sees_the_first_whatever_order_a_peer_has(hvd, fw, length):
-    rank, peers = hvd.rank(), hvd.size() - 1
-    tied = fw.variable(pattern(length, 1))
+    rank, own = hvd.rank(), pattern(length, hvd.rank() + 1)
+    tied = fw.variable(own.copy())
     forms = {"first": hvd.allreduce_async_, "read": hvd.allreduce_async}
     forms["second"] = hvd.allreduce_async_
     time.sleep(0.02 * (rank > 0))
     handles = {
-        name: forms[name](fw.variable(pattern(length, 1)) if rank else tied, name=name, op=hvd.Sum)
+        name: forms[name](fw.variable(own.copy()) if rank else tied, name=name, op=hvd.Sum)
         for name in list(forms)[:: -1 if rank else 1]
     }
     results = {name: hvd.synchronize(handle) for name, handle in handles.items()}
     for name in ("read", "second"):
-        fw.check(results[name], pattern(length, 1 + 2 * peers))
+        fw.check(results[name], pattern(length, 2 * total(hvd) - 1))
 
 
 @in_host_memory
