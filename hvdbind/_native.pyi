@@ -229,14 +229,36 @@ class Handles:
 
     def clear(self) -> None: ...
 
+class Inspection(Protocol):
+    checksums: list[int]  # for each member
+    not_finite: list[int]  # the positions of those that hold a NaN or an infinity
+
+class Bucket:
+    """Gradients in contiguous host memory: the dtype, the address and the bytes of each.
+
+    `copies` has an address for each of them, or 0 for one that has no copy.
+    """
+
+    def __new__(cls, members: Sequence[tuple[str, int, int]], /) -> Bucket: ...
+    def form(self) -> bytes:
+        """Tells apart the dtypes and shapes of those that a TorchReader has read."""
+
+    def pack(self, copies: Sequence[int] | None, factor: float, /) -> Inspection:
+        """Inspects them, and in the same pass fills their copies, with values times `factor`."""
+
+    def unpack(self, copies: Sequence[int], /) -> None:
+        """Overwrites them with their copies."""
+
 class TorchReader:
     """Reads ordinary torch tensors without calling the adapter. torch/reader.py makes it."""
 
     def __new__(
-        cls, types: Sequence[type], is_ordinary: Callable[[Any], bool],
+        cls, types: Sequence[type], ordinary_dtype: Callable[[Any], str | None],
         empty_like: Callable[[Any], Any], note_writes: Callable[[Any], None], large_bytes: int,
         storage_offsets: Any, tensor_offsets: Any, /,
     ) -> TorchReader: ...  # fmt: skip
+    def bucket(self, tensors: Sequence[Any], /) -> Bucket | None:
+        """None unless all of them are ordinary and contiguous."""
 
 class Relay:
     """A relay's loop, which takes over each descriptor. The root's parent is None and -1."""

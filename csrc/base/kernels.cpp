@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <complex>
 #include <cstring>
+#include <type_traits>
 
 #include "base/halves.h"
 
@@ -176,28 +177,80 @@ struct BFloat16Pairs {
     }
 };
 
-// Each lane's update is one-to-one in its state and in its word, so no single edit cancels.
-struct Fingerprint {
+// The bits of the exponents in a word. Of a double, only the second word has any.
+uint32_t exponent_bits(Dtype dtype) {
+    switch (dtype) {
+    case Dtype::float16: return 0x7c007c00;
+    case Dtype::bfloat16: return 0x7f807f80;
+    case Dtype::float32:
+    case Dtype::complex64: return 0x7f800000;
+    case Dtype::float64:
+    case Dtype::complex128: return 0x7ff00000;
+    default: return 0;
+    }
+}
+
+struct Inspecting {
+    Dtype dtype;
     const char* data;
     size_t bytes;
-    uint64_t hash;
+    char* copy;
+    double factor;
+    Inspection found;
+};
 
-    HVDBIND_INLINE static void run(Fingerprint& job) {
-        constexpr size_t LANES = 64;
+// `Part` is the type in which the copy is scaled, or char for a copy of the bytes.
+template <class Part>
+struct Inspector {
+    static constexpr size_t LANES = 64;
+    static constexpr size_t ROW_BYTES = LANES * sizeof(uint32_t);
+
+    HVDBIND_INLINE static void copy_row(char* __restrict to, const char* __restrict from, size_t bytes, Part factor) {
+        for (size_t at = 0; at < bytes; at += sizeof(Part)) {
+            Part value = 0;
+            std::memcpy(&value, from + at, sizeof value);
+            if constexpr (std::is_floating_point_v<Part>) value *= factor;
+            std::memcpy(to + at, &value, sizeof value);
+        }
+    }
+
+    // Each lane's update is one-to-one in its state and in its word, so no single edit cancels.
+    // Adding 1 to an exponent carries into the sign only if all of its bits are set.
+    HVDBIND_INLINE static void run(Inspecting& job) {
         constexpr uint64_t ODD = 0x9e3779b97f4a7c15U;
+        const Inspecting given = job;
+        const uint32_t exponents = exponent_bits(given.dtype);
+        const uint32_t ones = exponents & ~(exponents << 1);
+        const auto factor = static_cast<Part>(given.factor);
         uint32_t lanes[LANES] = {};
-        size_t at = 0;
-        for (; at + sizeof lanes <= job.bytes; at += sizeof lanes) {
+        uint32_t carries[LANES] = {};
+        const auto read_row = [&](const char* __restrict row) __attribute__((always_inline)) {
             for (size_t i = 0; i < LANES; i++) {
                 uint32_t word = 0;
-                std::memcpy(&word, job.data + at + i * sizeof word, sizeof word);
+                std::memcpy(&word, row + i * sizeof word, sizeof word);
                 lanes[i] = (lanes[i] << 7 | lanes[i] >> 25) + word;
+                carries[i] |= (word & exponents) + ones;
             }
+        };
+        size_t at = 0;
+        for (; at + ROW_BYTES <= given.bytes; at += ROW_BYTES) {
+            read_row(given.data + at);
+            if (given.copy != nullptr) copy_row(given.copy + at, given.data + at, ROW_BYTES, factor);
         }
-        uint64_t hash = 0;
-        for (const uint32_t lane : lanes) hash = (hash + lane) * ODD;
-        for (; at < job.bytes; at++) hash = (hash + static_cast<uint8_t>(job.data[at])) * ODD;
-        job.hash = hash;
+        if (const size_t left = given.bytes - at; left != 0) {
+            char last[ROW_BYTES] = {};
+            std::memcpy(last, given.data + at, left);
+            read_row(last);
+            if (given.copy != nullptr) copy_row(given.copy + at, last, left, factor);
+        }
+        const bool is_double = given.dtype == Dtype::float64 || given.dtype == Dtype::complex128;
+        uint64_t checksum = given.bytes;
+        uint32_t carried = 0;
+        for (size_t i = 0; i < LANES; i++) {
+            checksum = (checksum + lanes[i]) * ODD;
+            if (!is_double || i % 2 == 1) carried |= carries[i];
+        }
+        job.found = {checksum, (carried & (exponents + ones)) == 0};
     }
 };
 
@@ -347,10 +400,16 @@ void copy_past_cache(char* to, const char* from, size_t bytes) {
     std::memcpy(to + done, from + done, bytes - done);
 }
 
-uint64_t fingerprint(const char* data, size_t bytes) {
-    Fingerprint job{data, bytes, 0};
-    vectorised<Fingerprint>(job);
-    return job.hash;
+Inspection inspect(Dtype dtype, const char* data, size_t bytes, char* copy, double factor) {
+    Inspecting job{dtype, data, bytes, copy, factor, {}};
+    if (factor == 1) {
+        vectorised<Inspector<char>>(job);
+    } else if (dtype == Dtype::float32 || dtype == Dtype::complex64) {
+        vectorised<Inspector<float>>(job);
+    } else {
+        vectorised<Inspector<double>>(job);
+    }
+    return job.found;
 }
 
 }  // namespace hvdbind

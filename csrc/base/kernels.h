@@ -61,7 +61,15 @@ void fold(const Reduction& how, char* out, const char* const* in, size_t inputs,
 // Like memcpy, for a target that would not stay in the cache, and so need not be read into it.
 void copy_past_cache(char* to, const char* from, size_t bytes);
 
-// A checksum that changes when the bytes are edited. It is not cryptographic.
-uint64_t fingerprint(const char* data, size_t bytes);
+struct Inspection {
+    uint64_t checksum;  // changes when the bytes are edited. It is not cryptographic
+    bool is_finite;
+};
+
+// Halves would underflow, so they are scaled only once they have been summed.
+inline bool can_scale_early(Dtype dtype) { return !is_half(dtype) && !is_whole(dtype); }
+
+// Reads the values once. Unless `copy` is null, that pass also writes them there, times `factor`.
+Inspection inspect(Dtype dtype, const char* data, size_t bytes, char* copy, double factor);
 
 }  // namespace hvdbind

@@ -53,7 +53,8 @@ Ref prefer_huge_pages(Arguments arguments) {
 }
 
 Ref fingerprint_of(Arguments arguments) {
-    return number(fingerprint(to_address(arguments[0]), to_size(arguments[1])));
+    const char* data = to_address(arguments[0]);
+    return number(inspect(Dtype::uint8, data, to_size(arguments[1]), nullptr, 1).checksum);
 }
 
 Ref fold_at(Arguments arguments) {
@@ -92,7 +93,7 @@ Ref make_module() {
     add_to(module, "MOST_RANKS_ON_A_HOST", number(MOST_RANKS_ON_A_HOST));
     add_to(module, "NAME_TAKEN_SECONDS", real(NAME_TAKEN_SECONDS));
     for (const auto add : {add_engine, add_operations, add_dispatcher, add_handles,
-                           add_torch_reader, add_relay, add_xla_handler})
+                           add_torch_reader, add_bucket, add_relay, add_xla_handler})
         add(module);
     return module;
 }

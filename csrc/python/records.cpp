@@ -104,11 +104,13 @@ Ref to_python(const Survey& survey) {
 
 Kind to_kind(PyObject* name) { return named<Kind>(name, KIND_NAMES); }
 
+Dtype to_dtype(PyObject* name) { return named<Dtype>(name, DTYPE_NAMES); }
+
 Reduction to_reduction(PyObject* fields) {
     const size_t op = to_size(item(fields, 1));
     if (op > static_cast<size_t>(ReduceOp::last))
         raise(PyExc_ValueError, "there is no such reduce op");
-    return {named<Dtype>(item(fields, 0), DTYPE_NAMES), static_cast<ReduceOp>(op),
+    return {to_dtype(item(fields, 0)), static_cast<ReduceOp>(op),
             to_int(item(fields, 4)), to_real(item(fields, 2)), to_real(item(fields, 3))};
 }
 

@@ -26,6 +26,7 @@ Ref to_python(const std::optional<T>& value) {
 
 Ranks to_ranks(PyObject* mask);
 Kind to_kind(PyObject* name);
+Dtype to_dtype(PyObject* name);
 Reduction to_reduction(PyObject* fields);
 
 }  // namespace hvdbind::python

@@ -1,5 +1,8 @@
 #include "python/torch_reader.h"
 
+#include "python/bucket.h"
+#include "python/records.h"
+
 namespace hvdbind::python {
 namespace {
 
@@ -12,7 +15,7 @@ const Name UNTYPED_STORAGE("untyped_storage");
 
 TorchReader::TorchReader(Arguments arguments)
     : types_(to_vector(arguments[0], Ref::to)),
-      is_ordinary_(Ref::to(arguments[1])),
+      ordinary_dtype_(Ref::to(arguments[1])),
       empty_like_(Ref::to(arguments[2])),
       note_writes_(Ref::to(arguments[3])),
       large_bytes_(to_size(arguments[4])),
@@ -26,7 +29,7 @@ char* TorchReader::read(PyObject* tensor, Bytes& form) {
     const auto is_its_type = [&](PyObject* type) {
         return type == reinterpret_cast<PyObject*>(Py_TYPE(tensor));
     };
-    if (std::none_of(types_.begin(), types_.end(), is_its_type) || !is_ordinary(tensor))
+    if (std::none_of(types_.begin(), types_.end(), is_its_type) || !ordinary_dtype(tensor))
         return nullptr;
     char* address = address_of(tensor);
     const Facts& facts = facts_of(tensor);
@@ -35,6 +38,20 @@ char* TorchReader::read(PyObject* tensor, Bytes& form) {
     put_plain(form, facts.dimensions);
     for (size_t i = 0; i < facts.dimensions; i++) put_plain(form, facts.sizes[i]);
     return address;
+}
+
+Ref TorchReader::bucket(Arguments arguments) {
+    const Ref tensors = as_tuple(arguments[0]);
+    std::vector<Bucket::Member> members;
+    Bytes form;
+    for (size_t i = 0, count = length(tensors); i < count; i++) {
+        PyObject* tensor = item(tensors, i);
+        char* address = read(tensor, form);
+        const std::optional<Dtype> dtype = address != nullptr ? ordinary_dtype(tensor) : std::nullopt;
+        if (!dtype) return none();
+        members.push_back({*dtype, address, facts_of(tensor).elements * item_bytes(*dtype)});
+    }
+    return Object<Bucket>::make(std::move(members), bytes(form));
 }
 
 const TorchReader::Facts& TorchReader::facts_of(PyObject* tensor) const {
@@ -51,19 +68,20 @@ bool TorchReader::Facts::is_contiguous() const {
 }
 
 // Asking may let another thread change the tensor, so the answer counts only if none has.
-bool TorchReader::is_ordinary(PyObject* tensor) {
+std::optional<Dtype> TorchReader::ordinary_dtype(PyObject* tensor) {
     const auto has_sort = [&](const Sort& sort) {
         const Facts& facts = facts_of(tensor);
         return facts.dispatch_keys == sort.dispatch_keys && facts.dtype == sort.dtype;
     };
     if (const auto known = std::find_if(sorts_.begin(), sorts_.end(), has_sort);
         known != sorts_.end())
-        return known->is_ordinary;
-    Sort sort{facts_of(tensor).dispatch_keys, facts_of(tensor).dtype, false};
-    sort.is_ordinary = is_true(call(is_ordinary_, tensor));
-    if (!has_sort(sort)) return false;
+        return known->ordinary_dtype;
+    Sort sort{facts_of(tensor).dispatch_keys, facts_of(tensor).dtype, {}};
+    if (const Ref name = call(ordinary_dtype_, tensor); name != Py_None)
+        sort.ordinary_dtype = to_dtype(name);
+    if (!has_sort(sort)) return std::nullopt;
     sorts_.push_back(sort);
-    return sort.is_ordinary;
+    return sort.ordinary_dtype;
 }
 
 Ref TorchReader::storage_of(PyObject* tensor) { return call_method(tensor, UNTYPED_STORAGE); }
@@ -83,7 +101,7 @@ Ref TorchReader::allocate(PyObject* prototype, PyObject* shape) {
 }
 
 void add_torch_reader(PyObject* module) {
-    add_type<TorchReader>(module, "hvdbind._native.TorchReader", {});
+    add_type<TorchReader>(module, "hvdbind._native.TorchReader", {define<&TorchReader::bucket>("bucket")});
 }
 
 }  // namespace hvdbind::python

@@ -4,7 +4,9 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
+#include "base/kernels.h"
 #include "engine/memory.h"
 #include "python/types.h"
 
@@ -17,6 +19,9 @@ class TorchReader {
     // For a contiguous CPU tensor with no lazy sign, it adds the dtype and the shape to `form`, and
     // returns the address. It returns null for any other, and for one that is empty.
     char* read(PyObject* tensor, Bytes& form);
+
+    // Makes a Bucket of a list of tensors, or None unless it can read them all.
+    Ref bucket(Arguments arguments);
 
     static Ref storage_of(PyObject* tensor);
     static char* address_of(PyObject* tensor);
@@ -51,14 +56,14 @@ class TorchReader {
     struct Sort {
         uint64_t dispatch_keys;
         uint16_t dtype;
-        bool is_ordinary;
+        std::optional<Dtype> ordinary_dtype;  // none for a tensor that is left to the adapter
     };
 
     const Facts& facts_of(PyObject* tensor) const;
-    bool is_ordinary(PyObject* tensor);
+    std::optional<Dtype> ordinary_dtype(PyObject* tensor);
 
     const std::vector<Ref> types_;
-    const Ref is_ordinary_;
+    const Ref ordinary_dtype_;
     const Ref empty_like_;
     const Ref note_writes_;
     const size_t large_bytes_;

@@ -24,10 +24,10 @@ class HostArrays(Framework):
         return np.asarray(tensor, order="C")  # which shares a CPU tensor's memory
 
     def allocate(self, like: Array, shape: Shape) -> Array:
-        return _aligned(shape, like.dtype)
+        return aligned_empty(shape, like.dtype)
 
     def empty(self, spec: Spec) -> Array:
-        return _aligned(spec.shape, np.dtype(spec.dtype))
+        return aligned_empty(spec.shape, np.dtype(spec.dtype))
 
     def address(self, staged: Array) -> int:
         return _native.array_address(staged)
@@ -36,6 +36,6 @@ class HostArrays(Framework):
         return np.asarray(tensor)
 
 
-def _aligned(shape: Shape, dtype: np.dtype[Any]) -> Array:
+def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
     memory = np.empty(prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, -_native.array_address(memory) % ALIGNMENT)

@@ -18,9 +18,9 @@ _call = ordered_primitive("hvdbind_call")
 
 
 def call(
-    instruction: str, arrays: Sequence[Tensor], results: Sequence[ShapedArray] = ()
+    instruction: str, arrays: Sequence[Tensor], results: Sequence[ShapedArray]
 ) -> list[Tensor]:
-    """It has no derivative, and under `vmap` it runs once, on the whole batch."""
+    """It has no derivative."""
     constants = jax.lax.stop_gradient(list(arrays))
     return list(_call.bind(*constants, instruction=instruction, results=tuple(results)))
 
@@ -31,9 +31,7 @@ def _evaluate(*arrays: Tensor, instruction: str, results: Sequence[ShapedArray])
 
 
 def _batch(arrays: Sequence[Tensor], axes: Any, instruction: str, results: Any) -> Any:
-    if results:
-        raise NotImplementedError("This optimizer keeps sums on the host, and cannot be vmapped.")
-    return call(instruction, arrays), []
+    raise NotImplementedError("This optimizer keeps sums on the host, and cannot be vmapped.")
 
 
 _call.def_impl(_evaluate)

@@ -112,11 +112,15 @@ def _lower(context: Any, *operands: Any, instruction: str, **_: Any) -> list[Any
 def _call_in_place(context: Any, token: Any, operands: Any, instruction: str) -> Any:
     from jax._src.core import abstract_token
 
+    # Gradients come first in an op with a rider, and nothing else needs them.
+    count = len(context.avals_out)
+    has_rider = len(context.avals_in) > count
+    aliases = {index: index for index in range(1, count + 1) if has_rider}
     context = context.replace(
         avals_in=[abstract_token, *context.avals_in],
         avals_out=[abstract_token, *context.avals_out],
     )
-    lowering = jax.ffi.ffi_lowering(ffi.TARGET, has_side_effect=True)
+    lowering = jax.ffi.ffi_lowering(ffi.TARGET, has_side_effect=True, operand_output_aliases=aliases)
     return lowering(context, token, *operands, instruction=instruction)
 
 

@@ -6,6 +6,7 @@ In place means a `jax.Ref`. Handles are for eager code.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -25,14 +26,17 @@ from hvdbind.jax.internals import is_tracing
 from hvdbind.jax.trees import outline
 
 
-def apply_to_leaves(call: Call, tree: Any, compression: Any = Compression.none) -> Any:
+def apply_to_leaves(
+    call: Call, tree: Any, compression: Any = Compression.none, rider: primitive.Rider | None = None
+) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     if not leaves:
         return tree
     is_single = isinstance(tree, list) and len(tree) == 1  # as an op that is not grouped passes it
     call = call._replace(structure=outline(tree[0] if is_single else tree))
     arrays = list(map(as_array, leaves))
-    return structure.unflatten(compressed(compression, lambda a: primitive.apply(call, a), arrays))
+    apply = partial(primitive.apply, call, rider=rider)
+    return structure.unflatten(compressed(compression, apply, arrays))
 
 
 class _JaxCollectives(Collectives[Any]):

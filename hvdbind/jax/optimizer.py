@@ -15,6 +15,7 @@ from hvdbind.jax.compression import Compression
 from hvdbind.jax.internals import is_tracing
 from hvdbind.jax.mpi_ops import apply_to_leaves
 from hvdbind.jax.nesting import Nesting, is_probing
+from hvdbind.jax.primitive import Rider
 from hvdbind.jax.replicas import Checker
 from hvdbind.jax.trees import is_numeric, read
 from hvdbind.training.rules import GradientRule, check_passes
@@ -72,7 +73,7 @@ class _Reducing:
         self.init = inner.init
         self._inner = inner
         self._rule = rule
-        self._checker = Checker(rule.process_set)
+        self._checker = Checker(rule)
         self._nesting = Nesting()
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
@@ -81,10 +82,10 @@ class _Reducing:
         if not self._rule.is_shared():
             return self._inner.update(updates, state, params, **extra)
         self._nesting.check(updates)
-        self._check_replicas(params)
+        check = self._check_of(params)
         if self._rule.op == Adasum:
             updates, state = self._inner.update(updates, state, params, **extra)
-            return self._reduce(updates), state
+            return self._reduce(updates, check), state
         # A line search or a plateau must see the same loss on every rank.
         shares: dict[str, Callable[[Any], Any]] = {
             "value": self._reduce_loss,
@@ -96,18 +97,20 @@ class _Reducing:
         for key, share in shares.items():
             if extra.get(key) is not None:
                 extra[key] = share(extra[key])
-        return self._inner.update(self._reduce(updates), state, params, **extra)
+        return self._inner.update(self._reduce(updates, check), state, params, **extra)
 
-    def _check_replicas(self, params: Any) -> None:
-        if named := [pair for pair in jax.tree.leaves_with_path(params) if is_numeric(pair[1])]:
-            paths, values = zip(*named)
-            names = [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
-            self._checker.check([name or "params" for name in names], read(values))
+    def _check_of(self, params: Any) -> Rider | None:
+        named = [pair for pair in jax.tree.leaves_with_path(params) if is_numeric(pair[1])]
+        if not named:
+            return None
+        paths, values = zip(*named)
+        names = [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
+        return self._checker.rider([name or "params" for name in names], read(values))
 
-    def _reduce(self, tree: Any) -> Any:
+    def _reduce(self, tree: Any, check: Rider | None = None) -> Any:
         """Functions, and the placeholders for the gradients of integers, stay as they are."""
         numbers = jax.tree.map(lambda leaf: leaf if is_numeric(leaf) else None, tree)
-        reduced = apply_to_leaves(self._rule.call(None), numbers, self._rule.compression)
+        reduced = apply_to_leaves(self._rule.call(None), numbers, self._rule.compression, check)
         return jax.tree.map(lambda own, new: own if new is None else new, tree, reduced)
 
     def _reduce_loss(self, loss: Any) -> Any:

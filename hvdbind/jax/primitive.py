@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Callable, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.interpreters import ad, batching
 
-from hvdbind.common import collectives, gradients
+from hvdbind.common import collectives, gradients, job
 from hvdbind.common.collectives import Call
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import (
@@ -25,14 +26,25 @@ from hvdbind.contract.ops import (
 )
 from hvdbind.jax.adapter import JAX, to_devices
 from hvdbind.jax.internals import is_tracing, ordered_primitive
+from hvdbind.xla import ffi
 from hvdbind.xla.collectives import instruction, result_shapes
 
 _collective = ordered_primitive("hvdbind_collective")
 
 
-def apply(call: Call, arrays: Sequence[Tensor], rows: Sequence[int] | None = None) -> list[Tensor]:
+class Rider(NamedTuple):
+    """What an allreduce of gradients does besides. Such an op works in the memory of its inputs."""
+
+    instruction: Callable[[str], str]  # from the call's structure, in place of the usual one
+    operands: Sequence[Tensor]  # which come last, and have no results and no derivatives
+
+
+def apply(
+    call: Call, arrays: Sequence[Tensor], rows: Sequence[int] | None = None,
+    rider: Rider | None = None,
+) -> list[Tensor]:  # fmt: skip
     """`rows` are those of the results, where they do not follow from the inputs'."""
-    if not is_tracing():
+    if not (rider or is_tracing()):
         return _run(*arrays, call=call)
     checked = collectives.prepare(JAX, call._replace(name=call.name or "draft"), arrays)
     if call.splits is not None:
@@ -46,10 +58,12 @@ def apply(call: Call, arrays: Sequence[Tensor], rows: Sequence[int] | None = Non
         checked.prescale, checked.postscale, checked.root, exact_gradient=True,
         structure=call.structure, hints=_NO_HINTS,
     )  # fmt: skip
+    rider = rider or Rider(partial(instruction, checked, call.name, call.process_set), ())
     results = _collective.bind(
         *arrays,
+        *rider.operands,
         call=plain,
-        instruction=instruction(checked, call.name, call.process_set, call.structure),
+        instruction=rider.instruction(call.structure),
         results=tuple(ShapedArray(shape, array.dtype) for shape, array in zip(shapes, arrays)),
     )
     return [*results, jnp.array(checked.splits)] if call.kind == ALLTOALL else list(results)
@@ -68,9 +82,12 @@ def _run(*arrays: Tensor, call: Call) -> list[Tensor]:
     return to_devices(collectives.run(JAX, call, list(arrays)), arrays)
 
 
-def _evaluate(*arrays: Tensor, call: Call, **_: Any) -> list[Tensor]:
-    """Under `grad` or `vmap` without `jit`, where an allgather's rows may differ."""
-    return _run(*arrays, call=call)[: len(arrays)]
+def _evaluate(*arrays: Tensor, call: Call, instruction: str, results: Any) -> list[Tensor]:
+    """With a rider, or under `grad` or `vmap` without `jit`, where an allgather's rows may differ."""
+    if len(arrays) == len(results):
+        return _run(*arrays, call=call)[: len(arrays)]
+    job.in_order()
+    return to_devices(ffi.run_on_arrays(instruction, arrays, results), arrays[: len(results)])
 
 
 def _jvp(primals: Sequence[Tensor], tangents: Sequence[Any], call: Call, **params: Any) -> Any:
@@ -80,7 +97,7 @@ def _jvp(primals: Sequence[Tensor], tangents: Sequence[Any], call: Call, **param
             "Apply jax.lax.stop_gradient to its input."
         )
     results = _collective.bind(*primals, call=call, **params)
-    inexact = [jnp.issubdtype(primal.dtype, jnp.inexact) for primal in primals]
+    inexact = [jnp.issubdtype(primal.dtype, jnp.inexact) for primal in primals[: len(results)]]
     # A peer's input may have a tangent where this rank's has none, so zeros go too.
     moving = [ad.instantiate_zeros(tangent) for tangent, used in zip(tangents, inexact) if used]
     rows = [len(result) if result.ndim else 0 for result, used in zip(results, inexact) if used]
@@ -125,14 +142,17 @@ class Calculus(gradients.Calculus):
 
 
 def _batch(
-    arrays: Sequence[Tensor], axes: Sequence[int | None], call: Call, results: Any, **_: Any
-) -> Any:
+    operands: Sequence[Tensor], axes: Sequence[int | None], call: Call, instruction: str,
+    results: Any,
+) -> Any:  # fmt: skip
     """One op moves the whole batch, with the batch's axis in the same place on every rank."""
     if call.op == Adasum:
         raise NotImplementedError("Adasum would mix the examples of a vmap. Use jax.lax.map.")
+    arrays, axes, others = operands[: len(results)], axes[: len(results)], operands[len(results) :]
+    rider = Rider(lambda _: instruction, others) if others else None
     place = 0 if call.kind in (ALLREDUCE, BROADCAST) else 1
     moved = [x if axis is None else jnp.moveaxis(x, axis, place) for x, axis in zip(arrays, axes)]
-    outputs = apply(call, moved, [result.shape[0] for result in results] if place else None)
+    outputs = apply(call, moved, [result.shape[0] for result in results] if place else None, rider)
     return outputs[: len(arrays)], [None if axis is None else place for axis in axes]
 
 

@@ -11,7 +11,7 @@ from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.keras.holdings import Holdings
 from hvdbind.keras.learning_rate import LearningRateScheduleCallback, LearningRateWarmupCallback
 from hvdbind.keras.library import backend, keras
-from hvdbind.training.replica_steps import pending_broadcasts
+from hvdbind.training.replicas import pending_broadcasts
 
 __all__ = [
     "BestModelCheckpoint",

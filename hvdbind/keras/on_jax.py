@@ -16,7 +16,7 @@ from hvdbind.jax.internals import is_tracing
 from hvdbind.jax.mpi_ops import apply_to_leaves
 from hvdbind.jax.replicas import Checker
 from hvdbind.training.buckets import reduce_in_buckets
-from hvdbind.training.replica_steps import distinct_names
+from hvdbind.training.replicas import distinct_names
 from hvdbind.training.rules import LocalVariables, Options
 
 __all__ = [
@@ -41,7 +41,7 @@ class Steps:
     def __init__(self, options: Options) -> None:
         self.local = LocalVariables(options)
         self._options = options
-        self._checker = Checker(options.rule.process_set)
+        self._checker = Checker(options.rule)
         self._sums = HostSums(options.passes, options.average_passes)
 
     def delay_check(self, steps: int) -> None:
@@ -54,13 +54,13 @@ class Steps:
 
     def _reduce_shared(self, optimizer: Any, grads: list[Any], shared: list[Any]) -> list[Any]:
         """A gradient that is None here counts as zero, since another rank may have it."""
-        rule = self._options.rule
+        rule, names = self._options.rule, distinct_names([variable.path for variable in shared])
+        check = self._checker.rider(names, list(map(as_tensor, shared)), _rate(optimizer))
 
-        def reduce(_: int, bucket: list[Tensor]) -> list[Tensor]:
-            return list(apply_to_leaves(rule.call(None), bucket, rule.compression))
+        def reduce(number: int, bucket: list[Tensor]) -> list[Tensor]:
+            rider = None if number else check
+            return list(apply_to_leaves(rule.call(None), bucket, rule.compression, rider))
 
-        names = distinct_names([variable.path for variable in shared])
-        self._checker.check(names, list(map(as_tensor, shared)), _rate(optimizer))
         dense = list(map(_dense, grads, shared))
         return reduce_in_buckets(reduce, dense, shared, self._options.groups)
 

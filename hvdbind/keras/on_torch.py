@@ -15,8 +15,8 @@ from hvdbind.common.compression import compressed
 from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.replica import checksum
 from hvdbind.training.buckets import reduce_in_buckets
-from hvdbind.training.replica_steps import StepCheck, distinct_names
-from hvdbind.training.replicas import WIDTH, Replica
+from hvdbind.training.reducer import ABSENT, DENSE, Reducer
+from hvdbind.training.replicas import Replica, distinct_names
 from hvdbind.training.rounds import accumulators
 from hvdbind.training.rules import LocalVariables, Options
 
@@ -42,7 +42,7 @@ class Steps:
     def __init__(self, options: Options) -> None:
         self.local = LocalVariables(options)
         self._options = options
-        self._checks: dict[tuple[int, ...], StepCheck] = {}  # for each list of variables
+        self._reducers: dict[tuple[int, ...], Reducer] = {}  # for each list of variables
         self._delay = 0
         self.abandon_round()
         accumulators.add(self)
@@ -66,18 +66,12 @@ class Steps:
         def reduce(_: int, bucket: list[Tensor]) -> list[Tensor]:
             return compressed(rule.compression, partial(run, TORCH, rule.call(None)), bucket)
 
-        counts = self._add_up_and_check(optimizer, shared, [grad is not None for grad in grads])
-        dense = [_dense(g, v) if ranks else None for g, v, ranks in zip(grads, shared, counts)]
+        if (key := tuple(map(id, shared))) not in self._reducers:
+            self._reducers[key] = Reducer(rule, TORCH, self._delay)
+        own = [ABSENT if grad is None else DENSE for grad in grads]
+        forms = self._reducers[key].agree(None, own, partial(_measure, optimizer, shared))
+        dense = [_dense(g, v) if form == DENSE else None for g, v, form in zip(grads, shared, forms)]
         return reduce_in_buckets(reduce, dense, shared, self._options.groups)
-
-    def _add_up_and_check(self, optimizer: Any, shared: list[Any], flags: list[bool]) -> list[int]:
-        rule, key = self._options.rule, tuple(map(id, shared))
-        if key not in self._checks:
-            self._checks[key] = StepCheck(rule.process_set, self._delay)
-        check, add_up = self._checks[key], partial(rule.add_up, TORCH, None)
-        totals = add_up([*check.contribute(partial(_measure, optimizer, shared)), *flags])
-        check.conclude(totals[:WIDTH], add_up)
-        return totals[WIDTH:]
 
     def accumulate(
         self,

@@ -7,7 +7,6 @@ no difference to report, leaves its sum for the next step to read.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, Callable
 from weakref import WeakKeyDictionary
 
@@ -17,7 +16,7 @@ from hvdbind.bootstrap import settings
 from hvdbind.common import job
 from hvdbind.contract.framework import Tensor
 from hvdbind.mxnet.adapter import MXNET
-from hvdbind.training.replica_steps import StepCheck, result_of_one, totals_from
+from hvdbind.training.reducer import Reducer, carried_totals
 from hvdbind.training.replicas import WIDTH, Replica, checksum
 from hvdbind.training.rules import GradientRule
 
@@ -42,7 +41,7 @@ class Check:
     def __init__(self, rule: GradientRule) -> None:
         self.is_on = settings.check_replicas() != "off"
         self._rule = rule
-        self._check = StepCheck(rule.process_set)
+        self._reducer = Reducer(rule, MXNET)
         self._unread: Tensor = None
         self._job: job.Job | None = None
         self._epoch = 0
@@ -64,8 +63,9 @@ class Check:
             return Replica(parameters, [optimizer.learning_rate])
 
         self._read()
-        self._measured = self._check.is_due()
-        return MXNET.from_numpy(np.array([*self._check.contribute(measure), *extra], np.float64))
+        check = self._reducer.check
+        self._measured = check.is_due()
+        return MXNET.from_numpy(np.array([*check.contribute(measure), *extra], np.float64))
 
     def conclude(self, reduced: Tensor) -> None:
         self._unread, self._job, self._epoch = reduced, job.current(), job.current().epoch
@@ -76,8 +76,8 @@ class Check:
         reduced, self._unread = self._unread, None
         if reduced is None or self._job is not job.current() or not self.is_on:
             return
-        totals = totals_from(reduced.asnumpy()[:WIDTH].tolist(), result_of_one(self._rule))
+        totals = carried_totals(self._rule, reduced.asnumpy()[:WIDTH].tolist())
         if self._epoch != job.current().epoch and totals[0] != self._rule.process_set.size():
-            self._check = StepCheck(self._rule.process_set)  # the ranks that it missed are back
+            self._reducer = Reducer(self._rule, MXNET)  # the ranks that it missed are back
         else:
-            self._check.conclude(totals, partial(self._rule.add_up, MXNET, None))
+            self._reducer.conclude(None, totals)

@@ -10,16 +10,17 @@ import tensorflow as tf
 
 from hvdbind.common.collectives import Call
 from hvdbind.contract.framework import Tensor
-from hvdbind.contract.ops import ALLREDUCE, Average, Sum
+from hvdbind.contract.ops import ALLREDUCE, Sum
 from hvdbind.tensorflow import compiled, python_op
 from hvdbind.tensorflow.gradients import plain
 from hvdbind.tensorflow.graph import follows_membership
 from hvdbind.tensorflow.origins import Origin, are_reduced, history_of, mark, variables_among
 from hvdbind.tensorflow.place_ops import current_size, is_member
 from hvdbind.tensorflow.reductions import Devices, is_sparse, reduce_mixed, scaled
-from hvdbind.tensorflow.replicas import Checker, GraphCheck, Rates, Subject, add_up_and_check
+from hvdbind.tensorflow.replicas import Checker, GraphCheck, Rates, Subject, agree_eagerly
 from hvdbind.tensorflow.sync_batch_norm import refuse_local_statistics
 from hvdbind.training.buckets import reduce_in_buckets
+from hvdbind.training.reducer import ABSENT, DENSE, can_carry_status, sparse_form
 from hvdbind.training.replicas import WIDTH
 from hvdbind.training.rules import LocalVariables, Options
 
@@ -134,14 +135,12 @@ class Reducer:
 
     def _reduce_eagerly(self, grads: list[Any], sources: list[Any], subject: Subject) -> list[Any]:
         """A gradient that only some ranks have counts as zero on the others."""
-        dense = [grad is not None and not is_sparse(grad) for grad in grads]
-        counts = add_up_and_check(self.rule, [*dense, *map(is_sparse, grads)], subject)
-        kinds = zip(grads, sources, counts, counts[len(grads) :])
-        return self._reduce_present([_as_agreed(*kind) for kind in kinds], sources)
+        forms = agree_eagerly(self.rule, list(map(_form_of, grads)), subject)
+        return self._reduce_present(list(map(_as_agreed, grads, sources, forms)), sources)
 
     def _reduce_in_graph(self, grads: list[Any], sources: list[Any], subject: Subject) -> list[Any]:
         """Which gradients exist was fixed by tracing, so ranks can only check that they agree."""
-        sums = self.rule.op in (Average, Sum)
+        sums = can_carry_status(self.rule)
         tensors = [g.values if is_sparse(g) else g for g in grads if g is not None]
         check = GraphCheck(self.rule if sums else self.rule._replace(op=Sum), subject, tensors)
         present = tf.constant([grad is not None for grad in grads], tf.float64)
@@ -197,10 +196,14 @@ class _Sparing(NamedTuple):
         return tensor if ctx is self else self.compression.decompress(tensor, ctx)
 
 
-def _as_agreed(grad: Any, variable: Any, dense_ranks: int, sparse_ranks: int) -> Any:
-    if dense_ranks:
+def _form_of(grad: Any) -> int:
+    return ABSENT if grad is None else sparse_form() if is_sparse(grad) else DENSE
+
+
+def _as_agreed(grad: Any, variable: Any, form: int) -> Any:
+    if form == DENSE:
         return tf.zeros_like(variable) if grad is None else tf.convert_to_tensor(grad)
-    if sparse_ranks and grad is None:
+    if form != ABSENT and grad is None:
         no_rows = tf.zeros([0, *variable.shape[1:]], variable.dtype)
         return tf.IndexedSlices(no_rows, tf.zeros([0], tf.int64), tf.shape(variable))
     return grad

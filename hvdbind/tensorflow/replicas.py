@@ -20,7 +20,7 @@ from hvdbind.bootstrap import settings
 from hvdbind.common.basics import engine_name
 from hvdbind.common.collectives import Call
 from hvdbind.common.compression import NoneCompressor
-from hvdbind.common.process_sets import ProcessSet, restore_set, store_set
+from hvdbind.common.process_sets import restore_set, store_set
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import ALLREDUCE
 from hvdbind.tensorflow import compiled, naming, python_op
@@ -29,8 +29,15 @@ from hvdbind.tensorflow.c_api import Buffer
 from hvdbind.tensorflow.errors import as_tensorflow_errors
 from hvdbind.tensorflow.tracing import is_compiled
 from hvdbind.training.naming import digest
-from hvdbind.training.replica_steps import StepCheck, distinct_names, result_of_one, totals_from
-from hvdbind.training.replicas import WIDTH, Checksum, Replica, checksum
+from hvdbind.training.reducer import Reducer, carried_totals, carried_unit
+from hvdbind.training.replicas import (
+    WIDTH,
+    Checksum,
+    Replica,
+    ReplicaCheck,
+    checksum,
+    distinct_names,
+)
 from hvdbind.training.rules import GradientRule
 
 MOST_CHECKS = 1024  # of a program that trains ever different subsets of its variables
@@ -77,39 +84,36 @@ class Subject(NamedTuple):
 
 class _Known(NamedTuple):
     key: str  # for graphs
-    check: StepCheck  # for eager code
+    reducer: Reducer  # for eager code
     references: list[weakref.ref[Any]]
 
 
 _known: dict[tuple[object, ...], _Known] = {}
 
 
-def _find(subject: Subject, process_set: ProcessSet) -> _Known:
+def _find(subject: Subject, rule: GradientRule) -> _Known:
     """By the identity of the variables, for as long as all of them live."""
-    identity = subject.checker.number, id(process_set), *map(id, subject.variables)
+    identity = subject.checker.number, id(rule.process_set), *map(id, subject.variables)
     if (found := _known.get(identity)) is None:
         if len(_known) >= MOST_CHECKS:
             _known.clear()
         forget = partial(_known.pop, identity)
         found = _known[identity] = _Known(
             f"{digest([variable.name for variable in subject.variables])}.{next(_numbers)}",
-            StepCheck(process_set, subject.checker.delay),
+            Reducer(rule, TENSORFLOW, subject.checker.delay),
             [weakref.ref(variable, forget) for variable in subject.variables],
         )
     return found
 
 
-def add_up_and_check(rule: GradientRule, numbers: Sequence[int], subject: Subject) -> list[int]:
-    """In eager code, sums the numbers over the ranks and checks the replicas in the same op."""
+def agree_eagerly(rule: GradientRule, forms: Sequence[int], subject: Subject) -> list[int]:
+    """Returns the forms in which all ranks reduce the gradients, and checks the replicas."""
 
     def measure() -> Replica:
         return Replica(list(map(checksum, *subject.trained())), subject.rate_vector().numpy())
 
-    check = _find(subject, rule.process_set).check
     with as_tensorflow_errors():
-        totals = rule.add_up(TENSORFLOW, None, [*check.contribute(measure), *numbers])
-        check.conclude(totals[:WIDTH], partial(rule.add_up, TENSORFLOW, None))
-    return list(totals[WIDTH:])
+        return _find(subject, rule).reducer.agree(None, forms, measure)
 
 
 class _Node(NamedTuple):
@@ -133,7 +137,7 @@ class GraphCheck:
         if self._is_off:
             return
         name = naming.graph_name(Call(ALLREDUCE, "replicas", rule.process_set), None)
-        key, ranks = _find(subject, rule.process_set).key, store_set(rule.process_set)
+        key, ranks = _find(subject, rule).key, store_set(rule.process_set)
         if naming.has_program_order():
             self._tokens, grads = [naming.token("replicas", name, repr(ranks))], ()
         else:  # one run may hold several checks of the same variables, such as one for each tower
@@ -143,7 +147,7 @@ class GraphCheck:
 
     def contribute(self) -> Tensor:
         if self._is_off:
-            idle = StepCheck(self._rule.process_set, delay=int(is_compiled() and not self._in_xla))
+            idle = ReplicaCheck(self._rule.process_set, delay=int(is_compiled() and not self._in_xla))
             return _unfoldable(tf.constant(idle.contribute(partial(Replica, ())), tf.float64))
         if self._in_xla:
             return self._measure()[:WIDTH]
@@ -181,12 +185,12 @@ def _unfoldable(constant: Tensor) -> Tensor:
     return constant + tf.cast(tf.random.uniform([], 0, 1, tf.int32, seed=1), constant.dtype)
 
 
-class _Running:
+class _Running(Reducer):
     """The state behind a graph's ops. It is made when one first runs."""
 
     def __init__(self, node: _Node) -> None:
-        self.rule = GradientRule(node.op, 1, restore_set(node.ranks), NoneCompressor, False)
-        self.check = StepCheck(self.rule.process_set, node.delay)
+        rule = GradientRule(node.op, 1, restore_set(node.ranks), NoneCompressor, False)
+        super().__init__(rule, TENSORFLOW, node.delay)
         self.measured = False  # in this step, which may then have a difference to explain
         self.expected_totals: list[int] = []  # of a step that has not been concluded
 
@@ -212,7 +216,7 @@ def _contribute_unless_due(inputs: list[Buffer], node: list[Any]) -> list[float]
     if state.measured:
         return []
     own = state.check.contribute(partial(Replica, ()))
-    size, unit = state.rule.process_set.size() or 1, result_of_one(state.rule)
+    size, unit = state.rule.process_set.size() or 1, carried_unit(state.rule)
     state.expected_totals = [number * size for number in own]
     return [*own, *(total * unit for total in state.expected_totals)]
 
@@ -225,7 +229,7 @@ def _contribute(inputs: list[Buffer], node: list[Any], names: list[str]) -> list
 
     def lasting_checksum(name: str, values: Any) -> Checksum:
         """The buffers are gone when the step concludes, so only a suspect's values are copied."""
-        if state.check.needs_values():
+        if state.check.needs_values:
             return checksum(name, values.copy())
         return checksum(name, values)._replace(read=None)
 
@@ -240,9 +244,5 @@ def _conclude(inputs: list[Buffer], fields: list[Any]) -> list[int]:
     node = _Node(*fields)
     state = _state_of(node)
     state.expected_totals = []
-
-    def add_up(numbers: Any) -> Any:
-        return state.rule.add_up(TENSORFLOW, f"{node.name}.{len(numbers)}", numbers)
-
-    state.check.conclude(totals_from(inputs[0].view().tolist(), result_of_one(state.rule)), add_up)
+    state.conclude(node.name, carried_totals(state.rule, inputs[0].view().tolist()))
     return []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from math import prod
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from hvdbind import _native
 from hvdbind.contract.framework import Extent, Location, Shape, Spec, UnscheduledFramework
+from hvdbind.contract.ops import ITEM_BYTES
 from hvdbind.torch.reader import LARGE_BYTES, READER, STORAGE_OFFSETS, note_writes
 from hvdbind.torch.recycling import large_empty
 
@@ -80,6 +82,10 @@ class Torch(UnscheduledFramework):
         record, (address, size) = view.untyped_storage()._cdata, STORAGE_OFFSETS
         return Location(view, self.extent(view).start, axes, (record + address, record + size))
 
+    def bucket(self, tensors: Sequence[Any]) -> _native.Bucket | None:
+        """None unless the core can take all of them as they are."""
+        return self.reader.bucket(tensors) if self.reader else None
+
     def can_use_cuda(self) -> bool:
         return torch.backends.cuda.is_built() or self.is_using_cuda()
 
@@ -130,8 +136,10 @@ def _like(result: Tensor, original: Tensor) -> Tensor:
 TORCH = Torch()
 
 
-def host_checksum(tensor: Tensor) -> int:
+def inspect_on_host(tensor: Tensor) -> _native.Inspection:
     """Of the values in their logical order, whatever the device and the layout."""
-    TORCH.describe(tensor, False)  # refuses a tensor whose memory cannot be read
-    staged = TORCH.stage(tensor)
-    return _native.fingerprint(staged.data_ptr(), staged.nbytes)
+    values = tensor._values() if tensor.is_sparse else tensor
+    dtype = TORCH.describe(values, False).dtype  # refuses a tensor whose memory cannot be read
+    staged = TORCH.stage(values)
+    member = dtype if dtype in ITEM_BYTES else "uint8", staged.data_ptr(), staged.nbytes
+    return _native.Bucket([member]).pack(None, 1.0)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hvdbind.common import job
 from hvdbind.contract.errors import HorovodInternalError
-from hvdbind.torch.gradient_status import EDITED_EARLIER
+from hvdbind.training.reducer import EDITED_EARLIER
 from hvdbind.training.buckets import GPU_BUCKET_BYTES, by_size
 
 # With a power of two, the sums could all wrap around alike when each value is doubled.

@@ -12,80 +12,78 @@ import torch
 from torch import Tensor
 
 from hvdbind import _native
-from hvdbind.torch.adapter import host_checksum
-from hvdbind.torch.cuda_checksums import LateVerdicts, checksum_on_card
+from hvdbind.torch.adapter import TORCH, inspect_on_host
+from hvdbind.torch.cuda_checksums import checksum_on_card
 
 
-class _Part(NamedTuple):
-    """The gradients of one bucket that are on one card. They share a checksum."""
+class _CardSeal(NamedTuple):
+    """The gradients of a bucket that are on one card share a checksum."""
 
-    bucket: int
-    device: torch.device
-
-
-class _Record(NamedTuple):
-    checksum: Tensor
+    grads: dict[int, Tensor]
     versions: list[int]
+    checksum: Tensor
 
 
-class EditDetector:
-    def __init__(self, late: LateVerdicts) -> None:
-        self._late = late
-        self.watched: dict[Tensor, int | _Part] = {}  # for each parameter; a number is a checksum
-        self._parts: dict[_Part, dict[Tensor, Tensor]] = {}  # the gradient of each parameter
-        self._records: dict[_Part, _Record] = {}
+class Seal:
+    """The checksums of a bucket's gradients, by position, from when each had its last pass."""
 
-    def watch(self, parameter: Tensor, grad: Tensor, bucket: int) -> None:
-        """On a card it takes effect at the next `record`."""
-        if grad.is_cuda:
-            part = self.watched[parameter] = _Part(bucket, grad.device)
-            self._parts.setdefault(part, {})[parameter] = grad
-            self._records.pop(part, None)
-        else:
-            self.watched[parameter] = _checksum(grad)
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters = parameters
+        self._on_host: dict[int, int] = {}
+        self._on_cards: dict[torch.device, _CardSeal] = {}
 
-    def forget(self, parameter: Tensor) -> None:
-        if isinstance(part := self.watched.pop(parameter, None), _Part):
-            del self._parts[part][parameter]
-            self._records.pop(part, None)
+    def add(self, grads: dict[int, Tensor], known: _native.Inspection | None = None) -> None:
+        """`known` is of the whole bucket, if that has just been packed."""
+        if known:
+            self._on_host.update({position: known.checksums[position] for position in grads})
+            return
+        on_host = {position: grad for position, grad in grads.items() if not grad.is_cuda}
+        self._on_host.update(zip(on_host, _checksums(list(on_host.values()))))
+        by_card: dict[torch.device, dict[int, Tensor]] = {}
+        for position, grad in grads.items() if len(on_host) < len(grads) else ():
+            if position not in on_host:
+                by_card.setdefault(grad.device, {})[position] = grad
+        for device, new in by_card.items():
+            both = {**self._on_cards[device].grads, **new} if device in self._on_cards else new
+            versions = [grad._version for grad in both.values()]
+            self._on_cards[device] = _CardSeal(both, versions, checksum_on_card(both.values()))
 
-    def record(self, bucket: int | None = None) -> None:
-        """Queues the checksums that one bucket lacks, or all."""
-        for part, grads in self._parts.items():
-            if grads and bucket in (None, part.bucket) and part not in self._records:
-                versions = [grad._version for grad in grads.values()]
-                self._records[part] = _Record(checksum_on_card(grads.values()), versions)
+    def forget(self, position: int) -> None:
+        self._on_host.pop(position, None)
+        self._on_cards = {d: each for d, each in self._on_cards.items() if position not in each.grads}
 
-    def changed(self) -> list[Tensor]:
-        """The parameters whose gradients are known to have changed. `late` may learn of more."""
-        found = [
-            parameter
-            for parameter, before in self.watched.items()
-            if type(before) is int
-            and (parameter.grad is None or _checksum(parameter.grad) != before)
-        ]
-        verdicts = []
-        for part, (checksum, versions) in self._records.items():
-            grads = self._parts[part]
+    def changed(self, late: list[Tensor]) -> list[Tensor]:
+        """The parameters whose gradients are known to have changed.
+
+        `late` gets the comparisons that a card has yet to make, which may tell of more.
+        """
+        found = self._changed_on_host() if self._on_host else []
+        for grads, versions, checksum in self._on_cards.values():
+            parameters = [self._parameters[position] for position in grads]
             touched = [
                 parameter
-                for (parameter, grad), version in zip(grads.items(), versions)
+                for parameter, grad, version in zip(parameters, grads.values(), versions)
                 if parameter.grad is not grad or grad._version != version
             ]
             if not touched:
-                verdicts.append(checksum_on_card(grads.values()) != checksum)
-            elif not _matches(checksum, [parameter.grad for parameter in grads]):
+                late.append(checksum_on_card(grads.values()) != checksum)
+            elif not _matches(checksum, [parameter.grad for parameter in parameters]):
                 found += touched
-        self._late.add(verdicts)
         return found
 
+    def _changed_on_host(self) -> list[Tensor]:
+        parameters = [self._parameters[position] for position in self._on_host]
+        before, now = list(self._on_host.values()), _checksums([p.grad for p in parameters])
+        if now == before:
+            return []
+        return [parameter for parameter, old, new in zip(parameters, before, now) if old != new]
 
-def _checksum(grad: Tensor) -> int:
-    values = grad._values() if grad.is_sparse else grad
-    is_plain = type(values) is Tensor and values.is_cpu and values.is_contiguous()
-    if is_plain and (address := values.data_ptr()):
-        return _native.fingerprint(address, values.nbytes)
-    return host_checksum(values)
+
+def _checksums(grads: Sequence[Tensor | None]) -> list[int]:
+    """-1 for a gradient that is gone."""
+    if in_core := TORCH.bucket(grads):
+        return in_core.pack(None, 1.0).checksums
+    return [-1 if grad is None else inspect_on_host(grad).checksums[0] for grad in grads]
 
 
 def _matches(checksum: Tensor, grads: Sequence[Tensor | None]) -> bool:

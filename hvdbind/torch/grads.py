@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -31,18 +29,12 @@ def own_dense_gradient(parameter: Tensor) -> Tensor:
         parameter.grad = grad = dense_gradient(parameter)
     elif not _is_writable(grad):
         parameter.grad = grad = torch.empty_like(parameter).copy_(grad)
-    placeholders.unmark(grad)
     return grad
 
 
 def _is_writable(grad: Tensor) -> bool:
     """Autograd may give a lazily conjugated gradient, or one that repeats a single value."""
     return not (grad.is_conj() or grad.is_neg()) and (grad.is_contiguous() or not is_expanded(grad))
-
-
-def are_apart(grads: Collection[Tensor]) -> bool:
-    """Whether no two of them share memory."""
-    return len({grad.untyped_storage().data_ptr() for grad in grads}) == len(grads)
 
 
 def store(parameter: Tensor, result: Tensor) -> None:

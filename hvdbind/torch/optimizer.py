@@ -14,10 +14,11 @@ from torch import Tensor
 
 from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.contract.ops import Average
-from hvdbind.torch.buckets import name_parameters, parameters_of
+from hvdbind.torch.parameters import name_parameters, parameters_of
+from hvdbind.torch.clipping import check_clip_norm
 from hvdbind.torch.compression import Compression
 from hvdbind.torch.mpi_ops import allreduce_async
-from hvdbind.torch.stepping import Arguments, CopiedSteps, LocalSteps, choose_steps
+from hvdbind.torch.stepping import Arguments, OwnStep, Steps, copied_steps, new_steps
 from hvdbind.torch.sync_batch_norm import adopt_torch_layers
 from hvdbind.torch.wrappers import (
     callers_that_read_gradients,
@@ -50,6 +51,7 @@ def DistributedOptimizer(
     groups: int | list[list[Tensor]] | None = None,
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
+    clip_norm: float | None = None,
 ) -> Any:
     """Makes `optimizer` reduce its gradients over the ranks before each step, and returns it.
 
@@ -63,6 +65,10 @@ def DistributedOptimizer(
     of the parameters in each, and `num_groups` is its older form. Only the members of `process_set`
     train together. `backward_passes_per_step` passes are summed locally before each reduction.
     `named_parameters` gives the names that messages use.
+
+    With `clip_norm`, each step scales the reduced gradients down to at most that global L2 norm,
+    after a GradScaler's unscaling. `optimizer.grad_norm` is then a tensor with the norm from before
+    the clipping. It is not finite for a step that a GradScaler has skipped.
 
     Raises TypeError for something else than an optimizer, and ValueError for arguments that do not
     fit together.
@@ -83,8 +89,9 @@ def DistributedOptimizer(
         process_set=process_set,
         compression=compression,
         sparse_as_dense=sparse_as_dense,
+        clip_norm=check_clip_norm(clip_norm, op),
     )
-    steps = choose_steps(arguments)
+    steps = new_steps(arguments)
     for each in nested:
         if not isinstance(each, _DistributedOptimizer):
             _become_distributed(each)
@@ -122,16 +129,16 @@ def _stepping_together(optimizer: Any, op: int) -> list[Any]:
     return together
 
 
-def _attach(optimizer: Any, steps: LocalSteps) -> None:
+def _attach(optimizer: Any, steps: Steps) -> None:
     vars(optimizer)["_hvdbind"] = steps
     for name, field in _SHOWN.items() if steps.arguments else ():
         vars(optimizer)[name] = getattr(steps.arguments, field)
 
 
-def steps_of(optimizer: Any) -> LocalSteps:
+def steps_of(optimizer: Any) -> Steps:
     """How an optimizer reduces. For a wrapper that is not distributed, that of one within it."""
     found = (vars(each).get("_hvdbind") for each in nested_optimizers(optimizer))
-    return next(filter(None, found), LocalSteps(None))
+    return next(filter(None, found), Steps(None))
 
 
 class _DistributedOptimizer(ABC):  # noqa: B024
@@ -146,10 +153,10 @@ def _become_distributed(optimizer: Any) -> None:
         optimizer.step = functools.update_wrapper(through, patched)
 
 
-def _new_copy(base: Any, steps: LocalSteps | None = None) -> Any:
+def _new_copy(base: Any, steps: Steps | None = None) -> Any:
     """Pickles name this function, since the subclass has no name that could be imported."""
     optimizer: Any = object.__new__(_horovod_subclass(base))
-    _attach(optimizer, steps or CopiedSteps())
+    _attach(optimizer, steps or copied_steps())
     return optimizer
 
 
@@ -158,7 +165,7 @@ def _horovod_subclass(base: Any) -> type:
     """Lightning recognises a wrapped optimizer by "horovod" in the class's qualified name."""
 
     class Distributed(base):
-        _hvdbind: LocalSteps  # a name that the base class will not have
+        _hvdbind: Steps  # a name that the base class will not have
 
         def __reduce__(self) -> tuple[Any, ...]:
             state = self.__getstate__() if hasattr(base, "__getstate__") else vars(self)
@@ -200,27 +207,18 @@ def _horovod_subclass(base: Any) -> type:
         def _step_through(
             self, step: Callable[..., Any], closure: Any = None, *args: Any, **kwargs: Any
         ) -> Any:
-            def own_step(closure: Any) -> Any:
+            def run(closure: Any) -> Any:
                 return step(closure, *args, **kwargs) if closure or args else step(**kwargs)
 
-            steps = self._hvdbind
             if is_holding_back(self):
-                return own_step(closure)
-            if steps.is_stepping:
-                return steps.inner_step(own_step, closure, self.param_groups)
-            steps.is_stepping = True
-            try:
-                return steps.step(own_step, closure, self.param_groups)
-            finally:
-                steps.is_stepping = False
+                return run(closure)
+            scale = vars(self).get("grad_scale")
+            return self._hvdbind.step(OwnStep(run, closure, self.param_groups, scale))
 
         @property
         def _step_supports_amp_scaling(self) -> bool:
-            """A GradScaler reads this just before it looks for infinities.
-
-            It must judge reduced gradients, or one rank would skip a step alone.
-            """
-            self._hvdbind.reduce_pending(self.param_groups)
+            """A GradScaler reads this just before it looks for infinities."""
+            self._hvdbind.before_scaled_step(self.param_groups)
             name = "_step_supports_amp_scaling"
             return bool(vars(self).get(name, getattr(base, name, False)))
 
@@ -231,8 +229,17 @@ def _horovod_subclass(base: Any) -> type:
     for name in ("first_step", "second_step"):  # SAM moves the weights in these
         if hasattr(base, name):
             setattr(Distributed, name, _on_reduced_gradients(getattr(base, name)))
+    if not hasattr(base, "grad_norm"):
+        Distributed.grad_norm = _GradNorm()
     Distributed.__name__ = base.__name__
     return _DistributedOptimizer.register(Distributed)
+
+
+class _GradNorm:
+    """Unlike a property, it gives way to an attribute that an optimizer sets for itself."""
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> Tensor | None:
+        return None if optimizer is None else steps_of(optimizer).grad_norm
 
 
 def _on_reduced_gradients(method: Callable[..., Any]) -> Callable[..., Any]:

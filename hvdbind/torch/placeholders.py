@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from hvdbind.torch.buckets import parameters_of
+from hvdbind.torch.parameters import parameters_of
 from hvdbind.torch.dynamo import eager_only
 from hvdbind.torch.sparse import sparse_zeros
 
@@ -32,8 +32,8 @@ def provide(parameter: Tensor, sparse_dims: int) -> None:
         parameter.grad = zeros
 
 
-def unmark(grad: Tensor) -> None:
-    if _any_provided:
+def unmark(*grads: Tensor) -> None:
+    for grad in grads if _any_provided else ():
         vars(grad).pop(_MARK, None)
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from hvdbind import _native
+from hvdbind.contract.ops import ITEM_BYTES
 
 LARGE_BYTES = 8 << 20  # from which a result reuses the memory of an earlier one
 WORD = ctypes.sizeof(ctypes.c_size_t)
@@ -91,10 +92,12 @@ def _find_tensor_offsets() -> TensorOffsets | None:
     return TensorOffsets(record, start) if is_understood else None
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    """Whether its memory is on the host and holds its values. Its dispatch keys decide that."""
+def _ordinary_dtype(tensor: Tensor) -> str | None:
+    """None unless its memory is on the host and holds its values, as its dispatch keys decide."""
     is_dense = tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
+    is_ordinary = is_dense and tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return dtype if is_ordinary and dtype in ITEM_BYTES else None
 
 
 def note_writes(tensors: Sequence[Tensor]) -> None:
@@ -117,7 +120,7 @@ def _make_reader() -> _native.TorchReader | None:
     if not (STORAGE_OFFSETS and (tensor_offsets := _find_tensor_offsets())):
         return None
     return _native.TorchReader(
-        [Tensor, torch.nn.Parameter], _is_ordinary, torch.empty_like,
+        [Tensor, torch.nn.Parameter], _ordinary_dtype, torch.empty_like,
         _quickest_way_to_note_writes(), LARGE_BYTES, STORAGE_OFFSETS, tensor_offsets,
     )  # fmt: skip
 

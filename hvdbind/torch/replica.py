@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from hvdbind.torch.adapter import host_checksum
+from hvdbind.torch.adapter import inspect_on_host
 from hvdbind.training.replicas import Checksum, Replica
 
 
@@ -28,7 +28,8 @@ def checksum(name: str, parameter: Tensor) -> Checksum:
         return Checksum(name, 0, 0)
     values = parameter.detach().to_dense()
     dtype = str(values.dtype).removeprefix("torch.")
-    return Checksum(name, host_checksum(values), values.nbytes, dtype, partial(_read, values))
+    (value,) = inspect_on_host(values).checksums
+    return Checksum(name, value, values.nbytes, dtype, partial(_read, values))
 
 
 def _read(values: Tensor) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hvdbind.torch.buckets import parameters_of
+from hvdbind.torch.parameters import parameters_of
 
 
 def is_optimizer(value: object) -> bool:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import weakref
 import zlib
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -34,6 +35,9 @@ _ADVICE = (
     "on only some ranks, and an optimizer that bypasses step(). If they are meant to differ, set "
     f"{settings.CHECK_REPLICAS}=off."
 )
+
+# Whatever is about to broadcast the weights. Until it has, they may differ.
+pending_broadcasts: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class Checksum(NamedTuple):
@@ -63,6 +67,13 @@ def checksum(name: str, array: Any) -> Checksum:
     return Checksum(name, value, values.nbytes, values.dtype.type.__name__, lambda: array)
 
 
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """Adds the position to each name if any two are equal, as TensorFlow's often are."""
+    if len(set(names)) == len(names):
+        return list(names)
+    return [f"{name} at index {index}" for index, name in enumerate(names)]
+
+
 class _Finding(NamedTuple):
     subject: str
     sides: list[list[int]]  # the ranks, grouped by their value
@@ -89,10 +100,15 @@ WIDTH = len(_Counts._fields) + 2 * _DIGITS
 
 
 class ReplicaCheck:
-    """Each step calls `contribute`, sums the result over the ranks, and calls `conclude`."""
+    """Each step calls `contribute`, sums the result over the ranks, and calls `conclude`.
 
-    def __init__(self, process_set: ProcessSet) -> None:
+    It compares nothing in the first `delay` steps, or while a broadcast is pending.
+    """
+
+    def __init__(self, process_set: ProcessSet, delay: int = 0) -> None:
         self._process_set = process_set
+        self._delay = delay
+        self._is_waiting = False  # in this step
         self._mode = settings.check_replicas()
         self._job: job.Job | None = None
         self._checksums: list[Checksum] = []  # from `contribute` until `conclude`
@@ -113,11 +129,18 @@ class ReplicaCheck:
         if (current := job.current()) is not self._job:
             self._restart(current)
         rejoined = self._missed_ranks and current.epoch != self._epoch
-        return self._mode != "off" and (self._countdown <= 0 or rejoined)
+        is_time = self._countdown <= 0 or rejoined
+        return is_time and self._mode != "off" and not self._must_wait()
+
+    def _must_wait(self) -> bool:
+        return self._delay > 0 or bool(pending_broadcasts)
 
     def contribute(self, measure: Callable[[], Replica]) -> list[int]:
-        """WIDTH numbers. Call it before the step moves a weight."""
-        self._bypassed = None
+        """WIDTH numbers, of which the first is 1. Call it before the step moves a weight."""
+        self._bypassed, self._is_waiting = None, self._must_wait()
+        if self._is_waiting:
+            self._delay -= 1
+            return [1] + [0] * (WIDTH - 1)
         comparing = self.is_due() and self._measure(measure)
         counts = _Counts(1, comparing, self._mode == "off", self._mode == "error")
         if not comparing:
@@ -143,6 +166,8 @@ class ReplicaCheck:
 
     def conclude(self, totals: Sequence[int], add_up: AddUp) -> None:
         """Every rank in the step reaches the same verdict. `add_up` runs only after a bad one."""
+        if self._is_waiting:
+            return
         try:
             self._conclude(_Counts(*totals[: -2 * _DIGITS]), totals[-2 * _DIGITS :], add_up)
         finally:

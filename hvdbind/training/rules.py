@@ -69,8 +69,8 @@ class GradientRule(NamedTuple):
     def add_up(self, framework: Framework, name: str | None, numbers: NDArray[Any]) -> Any: ...
 
     def add_up(self, framework: Framework, name: str | None, numbers: Any) -> Any:
-        """Sums int32 numbers over the ranks that train together. Only an array gives an array."""
-        own = framework.from_numpy(np.array(numbers, np.int32))
+        """Sums integers over the ranks that train together. Only an array gives an array."""
+        own = framework.from_numpy(np.array(numbers, getattr(numbers, "dtype", np.int64)))
         (counts,) = run(framework, Call(ALLREDUCE, name, self.process_set, Sum), [own])
         totals = framework.to_numpy(counts)
         return totals if isinstance(numbers, np.ndarray) else totals.tolist()
@@ -79,6 +79,12 @@ class GradientRule(NamedTuple):
         factor = self.predivide
         scale_back = factor if self.op == Average else 1.0
         return Call(ALLREDUCE, name, self.process_set, self.op, None, 1 / factor, scale_back)
+
+    def scaled_early(self) -> tuple[float, GradientRule]:
+        """A factor for each rank's gradients, and a rule for the rest that spares the op a pass."""
+        if self.op != Average or self.predivide != 1:
+            return 1.0, self
+        return 1 / len(members_of(self.process_set).ranks), self._replace(op=Sum)
 
     def loss_call(self, name: str | None) -> Call:
         """For the loss whose gradient the ranks then share."""

@@ -67,5 +67,11 @@ class Operands(Framework):
     def deliver(self, staged: Operand, original: Operand, in_place: bool) -> Buffer:
         return staged.result
 
+    def from_numpy(self, array: NDArray[Any]) -> Operand:
+        return Operand(Buffer.of(array), Buffer.of(np.empty_like(array)))
+
+    def to_numpy(self, tensor: Buffer) -> NDArray[Any]:
+        return tensor.view().copy()
+
 
 OPERANDS = Operands()

@@ -53,14 +53,14 @@ def _collective(
 
     def run(operands: list[Buffer], results: list[Buffer]) -> None:
         arrived = collectives.run(OPERANDS, call, list(map(Operand, operands, results)))
-        if arrived != results:
-            _copy(kind, arrived, results)
+        deliver(kind, arrived, results)
 
     return run
 
 
-def _copy(kind: str, arrived: Sequence[Buffer], results: Sequence[Buffer]) -> None:
-    for source, target in zip(arrived, results):
+def deliver(kind: str, arrived: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+    """Copies those of an op's results that are not in XLA's buffers already."""
+    for source, target in zip(arrived, results) if arrived != results else ():
         if source.shape != target.shape:
             raise ValueError(
                 f"This {kind} gives the shape {list(source.shape)}, but was compiled for "

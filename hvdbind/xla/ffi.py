@@ -15,6 +15,7 @@ from typing import Any, Callable
 import numpy as np
 
 from hvdbind import _native
+from hvdbind.common.host_arrays import aligned_empty
 from hvdbind.xla.buffers import Buffer
 
 TARGET = "hvdbind"
@@ -46,7 +47,7 @@ def handler_of(instruction: str | bytes) -> Handler:
 
 def run_on_arrays(instruction: str, arrays: Sequence[Any], results: Sequence[Any]) -> list[Any]:
     """Runs a handler without XLA. Each of the `results` gives an output's shape and dtype."""
-    outputs = [np.empty(result.shape, result.dtype) for result in results]
+    outputs = [aligned_empty(result.shape, np.dtype(result.dtype)) for result in results]
     inputs = [Buffer.of(np.asarray(array, order="C")) for array in arrays]
     handler_of(instruction)(inputs, list(map(Buffer.of, outputs)))
     return outputs

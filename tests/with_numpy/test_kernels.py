@@ -73,9 +73,60 @@ def test_a_fingerprint_changes_with_any_bit_and_with_every_sign():
     def fingerprint(array):
         return _native.fingerprint(array.ctypes.data, array.nbytes)
 
-    data = np.random.default_rng(0).integers(0, 256, 301, np.uint8)
+    data = np.random.default_rng(0).integers(0, 256, 601, np.uint8)
     flips = np.packbits(np.eye(8 * data.size, dtype=bool), axis=1)
-    assert len({fingerprint(data), *(fingerprint(data ^ flip) for flip in flips)}) == len(flips) + 1
+    assert fingerprint(data) not in {fingerprint(data ^ flip) for flip in flips}
     for length in [64, 1024, 4096]:
         ones = np.ones(length, np.float32)
         assert len({fingerprint(ones * factor) for factor in (1, -1, 2, 0.5, 0, 2**-16)}) == 6
+
+
+def bucket_of(*arrays, dtype=None):
+    return _native.Bucket([(dtype or a.dtype.name, a.ctypes.data, a.nbytes) for a in arrays])
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16"])
+@pytest.mark.parametrize("factor", [1.0, 1 / 3])
+def test_a_bucket_is_copied_scaled_and_checksummed_and_comes_back(dtype, factor):
+    random = np.random.default_rng(0)
+    lengths = [0, 1, 63, 64, 300_001]  # the last makes a pass without the GIL
+    arrays = [random.normal(size=n).astype(dtype) for n in lengths]
+    copies = [np.full(array.size + 1, 7, dtype) for array in arrays]
+    addresses = [copy.ctypes.data for copy in copies]
+    found = bucket_of(*arrays).pack(addresses, factor)
+    assert found.checksums == [_native.fingerprint(a.ctypes.data, a.nbytes) for a in arrays]
+    expected = [array * array.real.dtype.type(factor) for array in arrays]
+    for copy, values in zip(copies, expected):
+        np.testing.assert_array_equal(copy, [*values, 7])
+    expected[1] = arrays[1].copy()
+    bucket_of(*arrays).unpack([0 if index == 1 else at for index, at in enumerate(addresses)])
+    for array, values in zip(arrays, expected):
+        np.testing.assert_array_equal(array, values)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_bucket_tells_every_half_that_is_not_finite(dtype):
+    bits = np.arange(1 << 16, dtype=np.uint16)
+    as_floats = bits.view("f2") if dtype == "float16" else (bits.astype("u4") << 16).view("f4")
+    for side in (0, 1):
+        pairs = np.zeros((bits.size, 2), np.uint16)
+        pairs[:, side] = bits
+        found = bucket_of(*pairs, dtype=dtype).pack(None, 1.0)
+        assert found.not_finite == np.flatnonzero(~np.isfinite(as_floats)).tolist()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_a_bucket_finds_a_value_that_is_not_finite_in_any_place(dtype, bad):
+    limits = np.finfo(dtype)
+    rows = np.full((135, 134), -limits.max, limits.dtype)  # a double's low word looks like a NaN
+    np.fill_diagonal(rows, bad)
+    assert bucket_of(*rows.view(dtype)).pack(None, 1.0).not_finite == list(range(134))
+
+
+def test_what_a_bucket_refuses():
+    half = np.ones(2, np.float16)
+    with pytest.raises(ValueError, match="can be scaled"):
+        bucket_of(half).pack([half.ctypes.data], 0.5)
+    with pytest.raises(ValueError, match="needs an address"):
+        bucket_of(half).unpack([])

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import time
 import warnings
 
@@ -133,6 +134,7 @@ def test_local_passes_are_summed(hvd):
 
 @pytest.mark.min_ranks(2)
 def test_an_extra_backward_pass_is_an_error_until_allowed(hvd):
+    gc.collect()  # beside the optimizer of an earlier test, the pass might be meant for that
     ours, reference = twins(hvd)
     model, optimizer, ranks = ours
     loss_on(model, ranks, 0).backward()
@@ -218,7 +220,7 @@ def test_an_edit_before_synchronize_is_an_error_on_every_rank(hvd, edit):
         nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
     elif hvd.rank() == 1:
         model[0].weight.grad.data[3, 1] = 0
-    with pytest.raises(hvd.HorovodInternalError, match=r"optimizer.synchronize\(\) before"):
+    with pytest.raises(hvd.HorovodInternalError, match=r"clip_norm.*synchronize\(\) before"):
         optimizer.step()
     train(*ours)
     train(*reference)

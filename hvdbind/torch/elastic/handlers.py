@@ -15,7 +15,7 @@ from hvdbind.common.basics import rank
 from hvdbind.common.process_sets import global_process_set
 from hvdbind.contract.ops import Average, Sum
 from hvdbind.torch import grads, placeholders
-from hvdbind.torch.buckets import parameters_of, shape_of
+from hvdbind.torch.parameters import parameters_of, shape_of
 from hvdbind.torch.elastic import module_state
 from hvdbind.torch.elastic.attributes import Attributes
 from hvdbind.torch.elastic.sampler import ElasticSampler

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from hvdbind.common.basics import rank
 from hvdbind.contract.errors import HostsUpdatedInterrupt
 from hvdbind.contract.ops import Sum
-from hvdbind.torch.buckets import parameters_of
+from hvdbind.torch.parameters import parameters_of
 from hvdbind.torch.elastic.handlers import GeneratorHandler, LoaderHandler, ParameterHandler
 from hvdbind.torch.elastic.handlers import ModelStateHandler as ModelStateHandler
 from hvdbind.torch.elastic.handlers import OptimizerStateHandler as OptimizerStateHandler

@@ -37,6 +37,7 @@ def install():
         reset_peak_memory_stats=lambda: setattr(usage, "peak", usage.now),
         _sleep=streams.sleep,
     )
+    torch._C._cuda_getCurrentRawStream = lambda card: id(streams.current())
     vars(torch.distributed).update(is_nccl_available=lambda: True, ProcessGroupNCCL=nccl.Group)
     tensors.install()
     describe = TORCH.describe
@@ -46,6 +47,7 @@ def install():
         return spec._replace(device="cuda") if tensor.is_cuda else spec
 
     TORCH.describe = describe_with_card
+    TORCH.reader = None  # which would take a tensor on the card for one on the host
     atexit.register(_fail_for_hazards)
 
 
