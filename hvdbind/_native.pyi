@@ -236,14 +236,15 @@ class Inspection(Protocol):
 class Bucket:
     """Gradients in contiguous host memory: the dtype, the address and the bytes of each.
 
-    `copies` has an address for each of them, or 0 for one that has no copy.
+    `copies` has an address for each of them, or 0 for one that is to be left out.
     """
 
     def __new__(cls, members: Sequence[tuple[str, int, int]], /) -> Bucket: ...
     def form(self) -> bytes:
         """Tells apart the dtypes and shapes of those that a TorchReader has read."""
 
-    def pack(self, copies: Sequence[int] | None, factor: float, /) -> Inspection:
+    def inspect(self) -> Inspection: ...
+    def pack(self, copies: Sequence[int], factor: float, /) -> Inspection:
         """Inspects them, and in the same pass fills their copies, with values times `factor`."""
 
     def unpack(self, copies: Sequence[int], /) -> None:

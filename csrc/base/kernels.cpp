@@ -16,6 +16,7 @@ namespace {
 
 // Elements accumulated at a time: few enough to stay in the first-level cache.
 constexpr size_t BLOCK = 256;
+constexpr size_t LINE_BYTES = 64;
 
 struct Work {
     Reduction how;
@@ -202,6 +203,7 @@ struct Inspecting {
 // `Part` is the type in which the copy is scaled, or char for a copy of the bytes.
 template <class Part>
 struct Inspector {
+    static constexpr size_t AHEAD_BYTES = 2048;  // a processor's own prefetcher stops at a page
     static constexpr size_t LANES = 64;
     static constexpr size_t ROW_BYTES = LANES * sizeof(uint32_t);
 
@@ -234,6 +236,8 @@ struct Inspector {
         };
         size_t at = 0;
         for (; at + ROW_BYTES <= given.bytes; at += ROW_BYTES) {
+            for (size_t line = 0; line < ROW_BYTES; line += LINE_BYTES)
+                __builtin_prefetch(given.data + std::min(at + AHEAD_BYTES + line, given.bytes));
             read_row(given.data + at);
             if (given.copy != nullptr) copy_row(given.copy + at, given.data + at, ROW_BYTES, factor);
         }
@@ -388,7 +392,6 @@ void fold(const Reduction& how, char* out, const char* const* in, size_t inputs,
 void copy_past_cache(char* to, const char* from, size_t bytes) {
     size_t done = 0;
 #if defined(__x86_64__)
-    constexpr size_t LINE_BYTES = 64;
     done = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % LINE_BYTES);
     std::memcpy(to, from, done);
     for (const size_t end = bytes - (bytes - done) % LINE_BYTES; done < end;

@@ -18,7 +18,6 @@ Bucket::Bucket(Arguments arguments)
     : Bucket(to_vector(arguments[0], to_member), bytes({})) {}
 
 std::vector<char*> Bucket::to_copies(PyObject* addresses) const {
-    if (addresses == Py_None) return std::vector<char*>(members_.size());
     std::vector<char*> copies = to_vector(addresses, to_address);
     if (copies.size() != members_.size()) raise(PyExc_ValueError, "each member needs an address");
     return copies;
@@ -35,17 +34,24 @@ void Bucket::for_each_member(Visit visit) const {
     total < LONG_PASS_BYTES ? pass() : without_gil(pass);
 }
 
+Ref Bucket::inspect(Arguments /*arguments*/) const { return read(nullptr, 1); }
+
 Ref Bucket::pack(Arguments arguments) const {
     const std::vector<char*> copies = to_copies(arguments[0]);
     const double factor = to_real(arguments[1]);
     for (const Member& member : members_)
         if (factor != 1 && !can_scale_early(member.dtype))
             raise(PyExc_ValueError, "only floats of 32 or 64 bits can be scaled");
+    return read(copies.data(), factor);
+}
+
+Ref Bucket::read(char* const* copies, double factor) const {
     std::vector<uint64_t> checksums;
     std::vector<size_t> not_finite;
     for_each_member([&](size_t i, const Member& member) {
-        const Inspection found =
-            inspect(member.dtype, member.address, member.bytes, copies[i], factor);
+        char* copy = copies != nullptr ? copies[i] : nullptr;
+        const size_t bytes = copies != nullptr && copy == nullptr ? 0 : member.bytes;
+        const Inspection found = hvdbind::inspect(member.dtype, member.address, bytes, copy, factor);
         checksums.push_back(found.checksum);
         if (!found.is_finite) not_finite.push_back(i);
     });
@@ -64,6 +70,7 @@ void add_bucket(PyObject* module) {
     add_type<Bucket>(module, "hvdbind._native.Bucket",
                      {
                          define<&Bucket::form>("form"),
+                         define<&Bucket::inspect>("inspect"),
                          define<&Bucket::pack>("pack"),
                          define<&Bucket::unpack>("unpack"),
                      });

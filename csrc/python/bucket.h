@@ -21,11 +21,13 @@ class Bucket {
     explicit Bucket(Arguments arguments);
 
     Ref form(Arguments /*arguments*/) const { return form_; }
+    Ref inspect(Arguments arguments) const;
     Ref pack(Arguments arguments) const;
     Ref unpack(Arguments arguments) const;
 
   private:
     std::vector<char*> to_copies(PyObject* addresses) const;
+    Ref read(char* const* copies, double factor) const;
     template <class Visit>
     void for_each_member(Visit visit) const;
 

@@ -142,4 +142,4 @@ def inspect_on_host(tensor: Tensor) -> _native.Inspection:
     dtype = TORCH.describe(values, False).dtype  # refuses a tensor whose memory cannot be read
     staged = TORCH.stage(values)
     member = dtype if dtype in ITEM_BYTES else "uint8", staged.data_ptr(), staged.nbytes
-    return _native.Bucket([member]).pack(None, 1.0)
+    return _native.Bucket([member]).inspect()

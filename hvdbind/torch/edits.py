@@ -82,7 +82,7 @@ class Seal:
 def _checksums(grads: Sequence[Tensor | None]) -> list[int]:
     """-1 for a gradient that is gone."""
     if in_core := TORCH.bucket(grads):
-        return in_core.pack(None, 1.0).checksums
+        return in_core.inspect().checksums
     return [-1 if grad is None else inspect_on_host(grad).checksums[0] for grad in grads]
 
 

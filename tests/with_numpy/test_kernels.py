@@ -95,6 +95,7 @@ def test_a_bucket_is_copied_scaled_and_checksummed_and_comes_back(dtype, factor)
     addresses = [copy.ctypes.data for copy in copies]
     found = bucket_of(*arrays).pack(addresses, factor)
     assert found.checksums == [_native.fingerprint(a.ctypes.data, a.nbytes) for a in arrays]
+    assert found.checksums == bucket_of(*arrays).inspect().checksums
     expected = [array * array.real.dtype.type(factor) for array in arrays]
     for copy, values in zip(copies, expected):
         np.testing.assert_array_equal(copy, [*values, 7])
@@ -111,7 +112,7 @@ def test_a_bucket_tells_every_half_that_is_not_finite(dtype):
     for side in (0, 1):
         pairs = np.zeros((bits.size, 2), np.uint16)
         pairs[:, side] = bits
-        found = bucket_of(*pairs, dtype=dtype).pack(None, 1.0)
+        found = bucket_of(*pairs, dtype=dtype).inspect()
         assert found.not_finite == np.flatnonzero(~np.isfinite(as_floats)).tolist()
 
 
@@ -121,7 +122,7 @@ def test_a_bucket_finds_a_value_that_is_not_finite_in_any_place(dtype, bad):
     limits = np.finfo(dtype)
     rows = np.full((135, 134), -limits.max, limits.dtype)  # a double's low word looks like a NaN
     np.fill_diagonal(rows, bad)
-    assert bucket_of(*rows.view(dtype)).pack(None, 1.0).not_finite == list(range(134))
+    assert bucket_of(*rows.view(dtype)).inspect().not_finite == list(range(134))
 
 
 def test_what_a_bucket_refuses():
