@@ -126,8 +126,25 @@ TABLES = {
         [
             Job(hvdrun(), [OURS, ALONE, "DDP"], "hvdrun"),
             Job(mpich(CURRENT), [OURS, ALONE], "mpiexec"),
-            spread(2, [OURS, ALONE, "DDP"]),
+            *(spread(count, [OURS, ALONE, "DDP"]) for count in (2, 4)),
         ],
+    ),
+    "overlap": Table(
+        "A step on 2 hosts that are joined at 1 Gbit/s, with each of its parts alone",
+        ["overlap.py"],
+        [spread(2, [])._replace(label="")],
+        link="tbf rate 1gbit burst 256kb latency 50ms",
+        most_rounds=3,
+    ),
+    "memory": Table(
+        "The peak memory of a rank, with 72 MiB of gradients",
+        ["peak_memory.py"],
+        [
+            job
+            for peer in (ALONE, OURS, "DDP")
+            for job in (Job(hvdrun(), [peer], "1 host"), spread(2, [peer]))
+        ],
+        most_rounds=1,
     ),
     "tiny": Table(
         "A step of 160 parameters of 8x8",

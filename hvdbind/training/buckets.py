@@ -10,7 +10,8 @@ from typing import Any, Callable, TypeVar
 
 T = TypeVar("T")
 
-BUCKET_BYTES = 4 << 20
+BUCKET_BYTES = 8 << 20
+LAST_BUCKET_BYTES = 4 << 20  # that of the first layers, whose transfer no computation hides
 GPU_BUCKET_BYTES = 25 << 20
 FIRST_GPU_BUCKET_BYTES = 1 << 20  # small, so that the links are soon at work
 
@@ -38,7 +39,7 @@ def partition(
     on_gpus = list(filter(is_on_gpu, reversed(rest)))  # the last layers' gradients come first
     return [
         *chosen.values(),
-        *by_size(on_host, nbytes, repeat(BUCKET_BYTES)),
+        *by_size(on_host, nbytes, chain([LAST_BUCKET_BYTES], repeat(BUCKET_BYTES))),
         *by_size(on_gpus, nbytes, chain([FIRST_GPU_BUCKET_BYTES], repeat(GPU_BUCKET_BYTES))),
     ]
 

@@ -7,7 +7,8 @@ import os
 import queue
 import threading
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Callable
 
@@ -50,11 +51,12 @@ class GlooLibrary:
     ) -> None:  # fmt: skip
         gloo = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices, options._threads = [gloo.create_device(hostname=address)], 1
         options._timeout = timedelta(seconds=settings.link_seconds())
         self._store = _Store(publish, fetch)
         try:
-            self._group = gloo(self._store, rank, size, options)
+            with _starting_polite_threads():
+                options._devices, options._threads = [gloo.create_device(hostname=address)], 1
+                self._group = gloo(self._store, rank, size, options)
         except RuntimeError as error:
             raise HorovodInternalError(
                 f"Gloo could not connect rank {rank}, at {address}, to its peers: {error} If the "
@@ -116,6 +118,21 @@ class GlooLibrary:
             _never_free(self._group)  # which would wait for that
         self._unfinished = []
         self._group = None
+
+
+@contextmanager
+def _starting_polite_threads() -> Iterator[None]:
+    """Threads that are started within it do not take a busy core at the moment that they wake.
+
+    Gloo's event loop spins while another of its threads holds a connection's lock. If it has taken
+    that thread's core, it spins for a whole time slice.
+    """
+    with ExitStack() as restore:
+        with suppress(OSError):  # a sandbox may have no such policy
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _never_free(group: object) -> None:

@@ -82,6 +82,7 @@ def test_it_clips_after_unscaling_and_a_skipped_step_has_no_finite_norm(hvd, fus
     assert_same_weights(ours, reference, 1e-6)
 
 
+@pytest.mark.native  # Horovod sums halves as halves
 def test_sparse_rows_that_repeat_and_halves_that_would_overflow(hvd):
     table = nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)
     half, unused = (nn.Parameter(torch.zeros(4, dtype=torch.float16)) for _ in range(2))
