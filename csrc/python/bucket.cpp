@@ -7,6 +7,8 @@ namespace {
 
 // A shorter pass keeps the GIL, since taking it back from another thread could take longer.
 constexpr size_t LONG_PASS_BYTES = 1 << 20;
+// A model with such gradients has more of them than stay in the cache until its step.
+constexpr size_t UNCACHED_BYTES = 256 << 10;
 
 Bucket::Member to_member(PyObject* fields) {
     return {to_dtype(item(fields, 0)), to_address(item(fields, 1)), to_size(item(fields, 2))};
@@ -61,7 +63,8 @@ Ref Bucket::read(char* const* copies, double factor) const {
 Ref Bucket::unpack(Arguments arguments) const {
     const std::vector<char*> copies = to_copies(arguments[0]);
     for_each_member([&](size_t i, const Member& member) {
-        if (copies[i] != nullptr) copy_bytes(member.address, copies[i], member.bytes);
+        const auto copy = member.bytes < UNCACHED_BYTES ? copy_bytes : copy_past_cache;
+        if (copies[i] != nullptr) copy(member.address, copies[i], member.bytes);
     });
     return none();
 }

@@ -11,7 +11,8 @@ from typing import Any, Callable, TypeVar
 T = TypeVar("T")
 
 BUCKET_BYTES = 8 << 20
-LAST_BUCKET_BYTES = 4 << 20  # that of the first layers, whose transfer no computation hides
+# Those of the first layers come last, when little computation is left to hide their transfer.
+LAST_BUCKETS_BYTES = (4 << 20, 4 << 20)
 GPU_BUCKET_BYTES = 25 << 20
 FIRST_GPU_BUCKET_BYTES = 1 << 20  # small, so that the links are soon at work
 
@@ -39,7 +40,7 @@ def partition(
     on_gpus = list(filter(is_on_gpu, reversed(rest)))  # the last layers' gradients come first
     return [
         *chosen.values(),
-        *by_size(on_host, nbytes, chain([LAST_BUCKET_BYTES], repeat(BUCKET_BYTES))),
+        *by_size(on_host, nbytes, chain(LAST_BUCKETS_BYTES, repeat(BUCKET_BYTES))),
         *by_size(on_gpus, nbytes, chain([FIRST_GPU_BUCKET_BYTES], repeat(GPU_BUCKET_BYTES))),
     ]
 
