@@ -41,6 +41,10 @@ _get_input = _bind("GetInput", None, c_void_p, c_int, c_void_p, c_void_p)
 _allocate_output = _bind(
     "AllocateOutput", c_void_p, c_void_p, c_int, c_int, c_void_p, c_int, c_size_t, c_void_p
 )
+_forward_input = _bind(
+    "ForwardInputOrAllocateOutput",
+    c_void_p, c_void_p, c_void_p, c_int, c_int, c_void_p, c_int, c_void_p, c_void_p,
+)  # fmt: skip
 _type_of = _bind("TensorType", c_int, c_void_p)
 _rank_of = _bind("NumDims", c_int, c_void_p)
 _dimension = _bind("Dim", c_int64, c_void_p, c_int)
@@ -98,7 +102,8 @@ class Run:
     def __init__(self, context: int, done: Callable[[], None]) -> None:
         self._context = context
         self._done = done
-        self._tensors: list[int | None] = []
+        self._inputs: dict[int, int | None] = {}  # TensorFlow's tensors, by position
+        self._outputs: list[int | None] = []
         self.output_count: int = _count_outputs(context)
         self._status = _new_status()
 
@@ -106,9 +111,7 @@ class Run:
         return int(_iteration(self._context))
 
     def input(self, position: int) -> Buffer:
-        tensor = c_void_p()
-        _get_input(self._context, position, ctypes.byref(tensor), self._status)
-        self._keep(tensor.value)
+        tensor = self._inputs.get(position) or self._hold(position)
         shape = tuple([_dimension(tensor, axis) for axis in range(_rank_of(tensor))])
         return Buffer(position, _as_dtype(_type_of(tensor)), shape, _data_of(tensor) or 0)
 
@@ -116,12 +119,33 @@ class Run:
         dimensions, nbytes = (c_int64 * len(shape))(*shape), prod(shape) * dtype.size
         layout = dtype.as_datatype_enum, dimensions, len(shape), nbytes
         tensor = _allocate_output(self._context, position, *layout, self._status)
-        self._keep(tensor)
-        return Buffer(position, dtype, shape, _data_of(tensor) or 0)
+        return Buffer(position, dtype, shape, self._keep(tensor))
 
-    def _keep(self, tensor: int | None) -> None:
+    def overwrite(self, given: Buffer) -> Buffer:
+        """An output like this input, in the input's own memory if nothing else refers to that."""
+        position, shape, forwarded = c_int(given.position), given.shape, c_int()
+        _delete_tensor(self._inputs.pop(given.position))  # which would count as a reference
+        tensor = _forward_input(
+            self._context, ctypes.byref(position), 1, given.position,
+            (c_int64 * len(shape))(*shape), len(shape), ctypes.byref(forwarded), self._status,
+        )  # fmt: skip
+        address = self._keep(tensor)
+        if forwarded.value < 0:
+            self._hold(given.position)
+        return Buffer(given.position, given.dtype, shape, address)
+
+    def _hold(self, position: int) -> int | None:
+        tensor = c_void_p()
+        _get_input(self._context, position, ctypes.byref(tensor), self._status)
         _check(self._status)
-        self._tensors.append(tensor)
+        self._inputs[position] = tensor.value
+        return tensor.value
+
+    def _keep(self, output: int | None) -> int:
+        """Returns its address."""
+        _check(self._status)
+        self._outputs.append(output)
+        return int(_data_of(output) or 0)
 
     def finish(self, outcome: Callable[[], bytes], dtype: Any) -> None:
         """Puts the vector that `outcome` gives in the last output, or fails if it raises."""
@@ -132,17 +156,17 @@ class Run:
         except BaseException as error:
             self.fail(error)
         else:
-            _release(self._tensors, self._status)
+            _release(self._inputs, self._outputs, self._status)
             self._done()
 
     def fail(self, error: BaseException) -> None:
         """A library may still write to a failed op's memory, until the engine lets go of us."""
-        weakref.finalize(self, _release, self._tensors, self._status).atexit = False
+        weakref.finalize(self, _release, self._inputs, self._outputs, self._status).atexit = False
         _fail_with(error, self._context, self._done)
 
 
-def _release(tensors: list[int | None], status: int) -> None:
-    for tensor in tensors:
+def _release(inputs: dict[int, int | None], outputs: list[int | None], status: int) -> None:
+    for tensor in (*inputs.values(), *outputs):
         _delete_tensor(tensor)
     _delete_status(status)
 

@@ -14,7 +14,7 @@ from hvdbind.common.basics import engine_name
 from hvdbind.common.collectives import Call
 from hvdbind.contract.engine import Submission
 from hvdbind.contract.framework import Tensor
-from hvdbind.contract.ops import ALLGATHER, ALLTOALL
+from hvdbind.contract.ops import ALLGATHER, ALLREDUCE, ALLTOALL
 from hvdbind.tensorflow import xla
 from hvdbind.tensorflow.saving import is_saving_a_gradient
 from hvdbind.tensorflow.tracing import is_compiled, sizes_of
@@ -77,7 +77,8 @@ def _known_rows(call: Call) -> Any:
 def node(call: Call, checked: Submission, tensors: Sequence[Tensor]) -> list[Tensor]:
     shapes = result_shapes(checked, list(map(sizes_of, tensors)), _known_rows(call))
     wanted = [xla.Result(tensor.dtype, shape) for tensor, shape in zip(tensors, shapes)]
-    results = xla.call(instruction(checked, call.name, call.process_set), tensors, wanted)
+    in_place = call.kind == ALLREDUCE and call.hints.get("gradients", False)
+    results = xla.call(instruction(checked, call.name, call.process_set), tensors, wanted, in_place)
     if call.kind == ALLTOALL:
         members = len(checked.members.ranks)
         results.append(tf.fill([members], shapes[0][0] // members))

@@ -20,7 +20,7 @@ from hvdbind.common.collectives import Call
 from hvdbind.common.process_sets import ProcessSet, restore_set
 from hvdbind.contract.engine import NotifyingHandle
 from hvdbind.contract.framework import Framework, Shape, Spec
-from hvdbind.contract.ops import ALLTOALL, BARRIER, JOIN
+from hvdbind.contract.ops import ALLREDUCE, ALLTOALL, BARRIER, JOIN
 from hvdbind.tensorflow import c_api
 from hvdbind.tensorflow.c_api import Buffer, Run
 
@@ -69,7 +69,14 @@ class _Operands(Framework):
         return staged.buffer.address
 
 
-_OPERANDS = _Operands()
+class _Summands(_Operands):
+    """An allreduce may work in place, which spares it new memory and the faults on its pages."""
+
+    def allocate(self, like: _Operand, shape: Shape) -> _Operand:
+        return _Operand(like.run, like.run.overwrite(like.buffer))
+
+
+_OPERANDS, _SUMMANDS = _Operands(), _Summands()
 
 
 @lru_cache(maxsize=4096)
@@ -95,7 +102,8 @@ def _begin(run: Run) -> None:
     if call.kind == ALLTOALL:
         call = call._replace(splits=array("q", run.input(count + 1).read()))
     inputs = [_Operand(run, run.input(position)) for position in range(count)]
-    handle = cast(NotifyingHandle, collectives.start(_OPERANDS, call, inputs))
+    framework = _SUMMANDS if call.kind == ALLREDUCE else _OPERANDS
+    handle = cast(NotifyingHandle, collectives.start(framework, call, inputs))
     handle.when_done(partial(_end, run, lambda: next(iter(handle.wait()[count:]), ())))
 
 

@@ -170,7 +170,9 @@ class Reducer:
             compression = _Sparing(compression, exact)
 
         def reduce(number: int, bucket: list[Any]) -> list[Any]:
-            call = self.rule.call(None if tf.executing_eagerly() else f"gradients.{number}")
+            call = self.rule.call(None)
+            if not tf.executing_eagerly():
+                call = call._replace(name=f"gradients.{number}", hints={"gradients": True})
             return reduce_mixed(call, bucket, compression, self._devices)
 
         return reduce_in_buckets(reduce, grads, sources, self._groups)

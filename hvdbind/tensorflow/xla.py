@@ -90,7 +90,10 @@ def _calls_us(node: Any) -> bool:
     return node.op == "XlaCallModule" and f"@{ffi.TARGET}(".encode() in node.attr["module"].s
 
 
-def call(instruction: str, operands: Sequence[Tensor], results: Sequence[Result]) -> list[Tensor]:
+def call(
+    instruction: str, operands: Sequence[Tensor], results: Sequence[Result], in_place: bool = False
+) -> list[Tensor]:
+    """With `in_place`, each result has its operand's memory. XLA copies one that it still needs."""
     from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_call_module
 
     _register()
@@ -105,7 +108,7 @@ def call(instruction: str, operands: Sequence[Tensor], results: Sequence[Result]
     token, *outputs = xla_call_module(
         [*operands, *templates],
         version=_MODULE_VERSION,
-        module=_module(instruction, operands, templates, specs),
+        module=_module(instruction, operands, templates, specs, in_place and is_static),
         Sout=[spec.shape for spec in specs],
         Tout=[spec.dtype for spec in specs],
         platforms=["CPU"],
@@ -119,8 +122,9 @@ def _if_known(size: Any) -> int | None:
 
 
 def _module(
-    instruction: str, operands: Sequence[Tensor], templates: Sequence[Tensor], results: list[Any]
-) -> str:
+    instruction: str, operands: Sequence[Tensor], templates: Sequence[Tensor], results: list[Any],
+    in_place: bool,
+) -> str:  # fmt: skip
     arguments = [f"%a{number}" for number in range(len(operands) + len(templates))]
     values, types, lines = arguments[: len(operands)], list(map(_type, operands)), []
     for template, argument in zip(templates, arguments[len(operands) :]):
@@ -136,6 +140,8 @@ def _module(
         f"operand_layouts = {_row_major(ranks)}",
         f"result_layouts = {_row_major([result.shape.rank for result in results])}",
     ]
+    if in_place:
+        attributes.append(f"output_operand_aliases = {_aliases(range(1, len(results)))}")
     if templates:
         indices = list(range(len(operands), len(values)))
         attributes.append(
@@ -175,6 +181,12 @@ def _read_shape(name: str, template: Tensor) -> list[str]:
 def _type(tensor: Tensor) -> str:
     sizes = "".join("?x" if size is None else f"{size}x" for size in tensor.shape)
     return f"tensor<{sizes}{_ELEMENTS[tensor.dtype.name]}>"
+
+
+def _aliases(indices: Sequence[int]) -> str:
+    pairs = (f"output_tuple_indices = [{n}], operand_index = {n}" for n in indices)
+    aliases = (f"#stablehlo.output_operand_alias<{pair}, operand_tuple_indices = []>" for pair in pairs)
+    return f"[{', '.join(aliases)}]"
 
 
 def _row_major(ranks: Sequence[int]) -> str:
