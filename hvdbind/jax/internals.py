@@ -120,7 +120,9 @@ def _call_in_place(context: Any, token: Any, operands: Any, instruction: str) ->
         avals_in=[abstract_token, *context.avals_in],
         avals_out=[abstract_token, *context.avals_out],
     )
-    lowering = jax.ffi.ffi_lowering(ffi.TARGET, has_side_effect=True, operand_output_aliases=aliases)
+    lowering = jax.ffi.ffi_lowering(
+        ffi.TARGET, has_side_effect=True, operand_output_aliases=aliases
+    )
     return lowering(context, token, *operands, instruction=instruction)
 
 

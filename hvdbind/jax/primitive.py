@@ -83,7 +83,7 @@ def _run(*arrays: Tensor, call: Call) -> list[Tensor]:
 
 
 def _evaluate(*arrays: Tensor, call: Call, instruction: str, results: Any) -> list[Tensor]:
-    """With a rider, or under `grad` or `vmap` without `jit`, where an allgather's rows may differ."""
+    """With a rider, or under a bare `grad` or `vmap`, where an allgather's rows may differ."""
     if len(arrays) == len(results):
         return _run(*arrays, call=call)[: len(arrays)]
     job.in_order()

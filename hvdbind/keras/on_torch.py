@@ -70,7 +70,9 @@ class Steps:
             self._reducers[key] = Reducer(rule, TORCH, self._delay)
         own = [ABSENT if grad is None else DENSE for grad in grads]
         forms = self._reducers[key].agree(None, own, partial(_measure, optimizer, shared))
-        dense = [_dense(g, v) if form == DENSE else None for g, v, form in zip(grads, shared, forms)]
+        dense = [
+            _dense(g, v) if form == DENSE else None for g, v, form in zip(grads, shared, forms)
+        ]
         return reduce_in_buckets(reduce, dense, shared, self._options.groups)
 
     def accumulate(

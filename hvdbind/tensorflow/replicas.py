@@ -147,7 +147,9 @@ class GraphCheck:
 
     def contribute(self) -> Tensor:
         if self._is_off:
-            idle = ReplicaCheck(self._rule.process_set, delay=int(is_compiled() and not self._in_xla))
+            idle = ReplicaCheck(
+                self._rule.process_set, delay=int(is_compiled() and not self._in_xla)
+            )
             return _unfoldable(tf.constant(idle.contribute(partial(Replica, ())), tf.float64))
         if self._in_xla:
             return self._measure()[:WIDTH]

@@ -185,7 +185,9 @@ def _type(tensor: Tensor) -> str:
 
 def _aliases(indices: Sequence[int]) -> str:
     pairs = (f"output_tuple_indices = [{n}], operand_index = {n}" for n in indices)
-    aliases = (f"#stablehlo.output_operand_alias<{pair}, operand_tuple_indices = []>" for pair in pairs)
+    aliases = (
+        f"#stablehlo.output_operand_alias<{pair}, operand_tuple_indices = []>" for pair in pairs
+    )
     return f"[{', '.join(aliases)}]"
 
 

@@ -67,7 +67,7 @@ class Packer:
         self._copies = None
 
     def pack(self, parameters: Sequence[Tensor], lent: set[int] | None = None) -> Packed:
-        """The gradients stay as they are, unless the caller has a set of the storages `lent` to ops.
+        """The gradients stay as they are, unless the caller keeps a set of the storages `lent`.
 
         It must then wait for this op before the program goes on, and pack all before it starts any.
         """

@@ -35,7 +35,7 @@ def check_clip_norm(limit: float | None, op: int) -> float | None:
 @eager_only
 @torch.no_grad()
 def clip(groups: Groups, limit: float, scale: Tensor | None) -> Tensor:
-    """Returns the norm from before. A fused optimizer has yet to divide by a GradScaler's `scale`."""
+    """Returns the norm from before. A fused optimizer has yet to divide them by `scale`."""
     values = [_values(p) for p in parameters_of(groups) if p.grad is not None]
     if not values:
         return torch.zeros((), device="cpu")

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from hvdbind.common import job
 from hvdbind.contract.errors import HorovodInternalError
-from hvdbind.training.reducer import EDITED_EARLIER
 from hvdbind.training.buckets import GPU_BUCKET_BYTES, by_size
+from hvdbind.training.reducer import EDITED_EARLIER
 
 # With a power of two, the sums could all wrap around alike when each value is doubled.
 COLUMNS = 1022

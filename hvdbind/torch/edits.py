@@ -50,7 +50,9 @@ class Seal:
 
     def forget(self, position: int) -> None:
         self._on_host.pop(position, None)
-        self._on_cards = {d: each for d, each in self._on_cards.items() if position not in each.grads}
+        self._on_cards = {
+            d: each for d, each in self._on_cards.items() if position not in each.grads
+        }
 
     def changed(self, late: list[Tensor]) -> list[Tensor]:
         """The parameters whose gradients are known to have changed.

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.contract.ops import Average
-from hvdbind.torch.parameters import name_parameters, parameters_of
 from hvdbind.torch.clipping import check_clip_norm
 from hvdbind.torch.compression import Compression
 from hvdbind.torch.mpi_ops import allreduce_async
+from hvdbind.torch.parameters import name_parameters, parameters_of
 from hvdbind.torch.stepping import Arguments, OwnStep, Steps, copied_steps, new_steps
 from hvdbind.torch.sync_batch_norm import adopt_torch_layers
 from hvdbind.torch.wrappers import (

@@ -16,8 +16,8 @@ from hvdbind.common.basics import rank
 from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.torch import placeholders
 from hvdbind.torch.adapter import TORCH, is_expanded
-from hvdbind.torch.parameters import parameters_of, shape_of
 from hvdbind.torch.optimizer import ADDED_ATTRIBUTES
+from hvdbind.torch.parameters import parameters_of, shape_of
 from hvdbind.torch.plain_data import ABOUT_THE_RANK, is_data
 from hvdbind.torch.snapshots import LiveTensors
 from hvdbind.torch.wrappers import nested_optimizers

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from hvdbind.torch.parameters import parameters_of
 from hvdbind.torch.dynamo import eager_only
+from hvdbind.torch.parameters import parameters_of
 from hvdbind.torch.sparse import sparse_zeros
 
 _MARK = "_hvdbind_placeholder"

@@ -192,7 +192,7 @@ class Steps:
 
     @eager_only
     def before_scaled_step(self, groups: Groups) -> None:
-        """A GradScaler must judge reduced gradients. It skips the step if their norm is infinite."""
+        """A GradScaler must judge reduced gradients. If it skips the step, they had no norm."""
         self.reduce_pending(groups)
         if self.arguments and self.arguments.clip_norm:
             self.grad_norm = torch.tensor(math.inf, device="cpu")

@@ -15,7 +15,6 @@ from hvdbind.common.basics import rank
 from hvdbind.common.process_sets import global_process_set
 from hvdbind.contract.ops import Average, Sum
 from hvdbind.torch import grads, placeholders
-from hvdbind.torch.parameters import parameters_of, shape_of
 from hvdbind.torch.elastic import module_state
 from hvdbind.torch.elastic.attributes import Attributes
 from hvdbind.torch.elastic.sampler import ElasticSampler
@@ -24,6 +23,7 @@ from hvdbind.torch.mpi_ops import allreduce, broadcast_object, grouped_allreduce
 from hvdbind.torch.optimizer import steps_of
 from hvdbind.torch.optimizer_state import WholeState
 from hvdbind.torch.owners import EXTRA_STATE
+from hvdbind.torch.parameters import parameters_of, shape_of
 from hvdbind.torch.snapshots import LiveTensors
 from hvdbind.torch.wrappers import nested_optimizers
 

@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 from hvdbind.common.basics import rank
 from hvdbind.contract.errors import HostsUpdatedInterrupt
 from hvdbind.contract.ops import Sum
-from hvdbind.torch.parameters import parameters_of
 from hvdbind.torch.elastic.handlers import GeneratorHandler, LoaderHandler, ParameterHandler
 from hvdbind.torch.elastic.handlers import ModelStateHandler as ModelStateHandler
 from hvdbind.torch.elastic.handlers import OptimizerStateHandler as OptimizerStateHandler
@@ -22,6 +21,7 @@ from hvdbind.torch.elastic.handlers import StateHandler as StateHandler
 from hvdbind.torch.elastic.sampler import ElasticSampler
 from hvdbind.torch.instances import instances
 from hvdbind.torch.mpi_ops import allgather_object, allreduce, broadcast_object
+from hvdbind.torch.parameters import parameters_of
 from hvdbind.torch.snapshots import LiveTensors
 from hvdbind.torch.wrappers import is_optimizer, nested_optimizers
 from hvdbind.training.elastic import ObjectState
