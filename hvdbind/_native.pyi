@@ -251,7 +251,7 @@ class Bucket:
         """Overwrites them with their copies."""
 
 class TorchReader:
-    """Reads ordinary torch tensors without calling the adapter. torch/reader.py makes it."""
+    """Reads ordinary torch tensors without calling the adapter. torch/adapter.py makes it."""
 
     def __new__(
         cls, types: Sequence[type], ordinary_dtype: Callable[[Any], str | None],

@@ -1,6 +1,6 @@
 // Reads an ordinary torch tensor from torch's own record of it, in a small part of the time that
 // the adapter's methods take. It does what those would, and leaves every other tensor to them.
-// hvdbind/torch/reader.py finds the places in those records. The GIL guards all that is here.
+// hvdbind/torch/adapter.py finds the places in those records. The GIL guards all that is here.
 #pragma once
 
 #include <array>

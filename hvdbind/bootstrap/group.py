@@ -22,7 +22,7 @@ from hvdbind.bootstrap import settings, stall_clock
 from hvdbind.bootstrap.launch import Launch
 from hvdbind.bootstrap.worker_events import read_membership
 from hvdbind.contract.errors import HorovodInternalError
-from hvdbind.contract.ranks import name_ranks
+from hvdbind.contract.ops import name_ranks
 
 DEFERENCE_SECONDS = 1.0
 ASKING_SECONDS = 0.1  # between questions to the launcher

@@ -40,7 +40,7 @@ from hvdbind.bootstrap.group import (
 from hvdbind.bootstrap.host import is_failing, this_host
 from hvdbind.bootstrap.launch import Launch
 from hvdbind.contract.errors import HorovodInternalError
-from hvdbind.contract.ranks import name_ranks
+from hvdbind.contract.ops import name_ranks
 
 Ranks = tuple[int, ...]
 

@@ -20,8 +20,7 @@ from hvdbind.common.collectives import Call, run
 from hvdbind.common.process_sets import ProcessSet, own_members
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Framework
-from hvdbind.contract.ops import ALLGATHER, BROADCAST
-from hvdbind.contract.ranks import name_ranks
+from hvdbind.contract.ops import ALLGATHER, BROADCAST, name_ranks
 
 UNPICKLABLE = -1  # sent in place of a length, so that the peers fail too and do not wait
 SIGNATURE_BYTES = 32

@@ -6,32 +6,71 @@ import importlib
 import importlib.abc
 import importlib.util
 import sys
+from functools import cache
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType, ModuleType
 
 from hvdbind.bootstrap import settings
-from hvdbind.compat import module_paths, runner
+from hvdbind.compat import runner
 from hvdbind.engines.horovod import library
 
-_AVERAGE = {"compat.common_util": "handle_average_backwards_compatibility"}
-_FOR_TENSORFLOW = "check_num_rank_power_of_2 gpu_available handle_average_backwards_compatibility"
-# The names that a module gains when it is imported through the alias, by the module that has them.
-_OLD_NAMES = {
-    "common.elastic": {"common.exceptions": "HorovodInternalError HostsUpdatedInterrupt"},
-    "mxnet": {"compat.common_util": "split_list"},
-    "mxnet.mpi_ops": _AVERAGE,
-    "runner": {"compat.runner": "run"},
-    "tensorflow": {
-        "compat.common_util": f"{_FOR_TENSORFLOW} split_list",
-        "compat.tensorflow_util": "_executing_eagerly refs_to_vars vars_to_refs",
-    },
-    "tensorflow.elastic": {"common.exceptions": "HorovodInternalError", "common.elastic": "run_fn"},
-    "tensorflow.mpi_ops": {"compat.common_util": _FOR_TENSORFLOW},
-    "torch.mpi_ops": {**_AVERAGE, "torch.compression": "Compression"},
-}
+# These and all below them are ours of the same path, unless the table says otherwise.
+_PACKAGES = (
+    *("torch", "tensorflow", "keras", "mxnet", "numpy", "jax"),
+    *("common", "data", "runner", "ray", "spark"),
+)
 # Horovod imports these by itself, so programs use them as attributes with no import of their own.
 _ALWAYS_LOADED = ("common", "runner")
+
+_AVERAGE = "handle_average_backwards_compatibility"
+_FOR_TENSORFLOW = f"check_num_rank_power_of_2 gpu_available {_AVERAGE}"
+_SECRET = "SECRET_LENGTH DIGEST_LENGTH make_secret_key compute_digest check_digest"
+# For each of Horovod's paths, either our module that stands for it, or the names that it gains from
+# others of ours. One that we lack begins empty. No path here has the package's name.
+_PATHS: dict[str, str | dict[str, str]] = {
+    "common.elastic": {"common.exceptions": "HorovodInternalError HostsUpdatedInterrupt"},
+    "common.util": "compat.util",
+    "mxnet": {"compat.util": "split_list"},
+    "mxnet.mpi_ops": {"compat.util": _AVERAGE},
+    "runner": {"compat.runner": "run"},
+    "runner.common": {},
+    "runner.common.util": {},
+    "runner.common.util.env": {"compat.runner": "get_env_rank_and_size"},
+    "runner.common.util.secret": {"compat.runner": _SECRET},
+    "runner.common.util.timeout": {"compat.runner": "Timeout TimeoutException"},
+    "runner.elastic": {},
+    "runner.elastic.discovery": {"compat.runner": "HostDiscovery HostDiscoveryScript FixedHosts"},
+    "runner.launch": "compat.runner",
+    "runner.util": {},
+    "runner.util.threads": {"compat.runner": "in_thread"},
+    "spark.runner": "spark",
+    "tensorflow": {
+        "compat.util": f"{_FOR_TENSORFLOW} split_list",
+        "compat.tensorflow": "_executing_eagerly refs_to_vars vars_to_refs",
+    },
+    "tensorflow.elastic": {"common.exceptions": "HorovodInternalError", "common.elastic": "run_fn"},
+    "tensorflow.mpi_ops": {"compat.util": _FOR_TENSORFLOW},
+    "tensorflow.util": "compat.tensorflow",
+    "torch.mpi_ops": {"compat.util": _AVERAGE, "torch.compression": "Compression"},
+}
+# Those that nothing stands for, by their parents. They are found, and explain that on import.
+_LACKING = {
+    "": "_keras",
+    "ray": "adapter driver_service",
+    "runner": "driver gloo_run http js_run mpi_run run_task task task_fn",
+    "runner.common": "service",
+    "runner.common.util": "codec config_parser host_hash hosts network safe_shell_exec settings "
+    "tiny_shell_exec",
+    "runner.elastic": "constants driver registration rendezvous settings worker",
+    "runner.util": "cache lsf network remote streams",
+    "spark": "common conf data_loaders driver gloo_run keras lightning mpi_run tensorflow torch",
+    "tensorflow": "data gradient_aggregation gradient_aggregation_eager",
+}
+_REMEDIES = {
+    "spark": "Horovod's Spark estimators are not provided yet. Train with horovod.spark.run.",
+    "tensorflow.data": "Its compute_service is not provided yet. Use TensorFlow's data service.",
+}
 
 
 def alias_horovod() -> None:
@@ -48,7 +87,7 @@ def alias_horovod() -> None:
 
 
 def _root() -> ModuleType:
-    root = importlib.util.module_from_spec(ModuleSpec("horovod", _ALIAS, is_package=True))
+    root = _empty("")
     file = str(Path(__file__).parent.parent / "__init__.py")
     vars(root).update(__file__=file, __version__=settings.HOROVOD_VERSION, run=runner.run)
     vars(root).update(__getattr__=_load_on_use)
@@ -66,7 +105,7 @@ class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         package, _, inner = fullname.partition(".")
         if package != "horovod":
             return None
-        if inner and inner not in module_paths.LACKING and not module_paths.ours(inner):
+        if inner and not (inner in _PATHS or _is_lacking(inner) or _is_ours(inner)):
             return None
         if inner == "runner.launch":  # which `python -m` may run
             return ModuleSpec(fullname, self, origin=runner.__file__)
@@ -83,20 +122,46 @@ class _Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return compile(source, fullname, "exec")
 
 
+def _is_lacking(path: str) -> bool:
+    parent, _, name = path.rpartition(".")
+    return name in _LACKING.get(parent, "").split()
+
+
+def _is_ours(path: str) -> bool:
+    """Whether we have a module of that very path."""
+    if path.partition(".")[0] not in _PACKAGES:
+        return False
+    try:
+        return bool(importlib.util.find_spec(f"hvdbind.{path}"))
+    except ModuleNotFoundError:  # its parent is no package here
+        return False
+
+
+@cache
 def _load(path: str) -> ModuleType:
-    if not (name := module_paths.ours(path)):
-        raise ImportError(module_paths.explain_lack(path))
-    ours = importlib.import_module(name)
-    for home, names in _OLD_NAMES.get(path, {}).items():
-        source = importlib.import_module(str(module_paths.ours(home) or f"hvdbind.{home}"))
-        for old_name in names.split():
-            vars(ours).setdefault(old_name, getattr(source, old_name))
+    if _is_lacking(path):
+        remedies = (text for start, text in _REMEDIES.items() if path.startswith(start))
+        remedy = next(remedies, "It is one of Horovod's inner parts, so it needs the real Horovod.")
+        raise ImportError(
+            f"hvdbind is standing in for Horovod, and has nothing like horovod.{path}. {remedy}"
+        )
+    if isinstance(entry := _PATHS.get(path, {}), str):
+        return importlib.import_module(f"hvdbind.{entry}")
+    module = importlib.import_module(f"hvdbind.{path}") if _is_ours(path) else _empty(f".{path}")
+    for home, names in entry.items():
+        source = importlib.import_module(f"hvdbind.{home}")
+        for name in names.split():
+            vars(module).setdefault(name, getattr(source, name))
     # `from horovod.common import util` does not ask the alias, so the parent prepares its children.
-    for inner in (*module_paths.MOVED, *_OLD_NAMES):
+    for inner in _PATHS:
         parent, _, child = inner.rpartition(".")
-        if parent == path and module_paths.ours(inner):
-            setattr(ours, child, _load(inner))
-    return ours
+        if parent == path:
+            setattr(module, child, _load(inner))
+    return module
+
+
+def _empty(suffix: str) -> ModuleType:
+    return importlib.util.module_from_spec(ModuleSpec(f"horovod{suffix}", _ALIAS, is_package=True))
 
 
 _ALIAS = _Alias()

@@ -1,13 +1,21 @@
-"""`horovod.run` with all of its keywords, and `horovod.runner.launch`."""
+"""`horovod.run` with all of its keywords, and the parts of `horovod.runner` that clients import."""
 
 from __future__ import annotations
 
+import hmac
+import secrets
 import sys
+import threading
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Callable, TypeVar
 
+from hvdbind.bootstrap import settings
 from hvdbind.runner import cli
+from hvdbind.runner.discovery import run_script
 from hvdbind.runner.function import run_with
+from hvdbind.runner.hosts import decode_hosts
 
 T = TypeVar("T")
 
@@ -73,3 +81,124 @@ def run(
     flags += ["--verbose"] * bool(verbose)
     size = num_proc if np is None else np
     return run_with(func, args, kwargs, size, executable or sys.executable, flags, bool(use_mpi))
+
+
+# `horovod.runner.elastic.discovery`: what an elastic executor's `settings.discovery` can be.
+
+SCRIPT_SECONDS = 30
+
+
+class HostDiscovery:
+    def find_available_hosts_and_slots(self) -> dict[str, int]:
+        """Returns the number of slots on each host that the job may use now."""
+        raise NotImplementedError
+
+
+class HostDiscoveryScript(HostDiscovery):
+    """Runs a shell command that prints hosts. One that it gives without slots has `slots`."""
+
+    def __init__(self, discovery_script: str, slots: int | None) -> None:
+        self._script, self._slots = discovery_script, slots or 1
+
+    def find_available_hosts_and_slots(self) -> dict[str, int]:
+        """Raises RuntimeError if the command fails, and ValueError if its list cannot be read."""
+        try:
+            output = run_script(self._script, SCRIPT_SECONDS)
+        except OSError as error:
+            raise RuntimeError(f"The discovery script failed: {error}") from None
+        return dict(decode_hosts(output, self._slots))
+
+
+class FixedHosts(HostDiscovery):
+    def __init__(self, host_slots: Mapping[str, int]) -> None:
+        self.set(host_slots)
+
+    def set(self, host_slots: Mapping[str, int]) -> None:
+        self._slots = dict(host_slots)
+
+    def find_available_hosts_and_slots(self) -> dict[str, int]:
+        return self._slots
+
+
+# `horovod.runner.util.threads`
+
+
+def in_thread(
+    target: Callable[..., Any],
+    args: tuple[Any, ...] = (),
+    name: str | None = None,
+    daemon: bool = True,
+    silent: bool = False,
+) -> threading.Thread:
+    """Starts a thread and returns it. `silent` hides its exception."""
+    if not isinstance(args, tuple):
+        raise ValueError(f"args must be a tuple, not {args!r}. For one argument, write (arg,).")
+
+    def work() -> None:
+        with suppress(*[Exception] * silent):
+            target(*args)
+
+    thread = threading.Thread(target=work, name=name, daemon=daemon)
+    thread.start()
+    return thread
+
+
+# `horovod.runner.common.util.env`
+
+
+def get_env_rank_and_size() -> tuple[int, int]:
+    """As the launcher's variables have them, which is (0, 1) without a launcher."""
+    try:
+        launch = settings.checked_launch()
+    except ValueError as error:
+        raise RuntimeError(str(error)) from None
+    if launch.rank is None or launch.size is None:
+        raise RuntimeError(
+            f"{launch.launcher} does not tell both the rank and the size. Ask after hvd.init()."
+        )
+    return launch.rank, launch.size
+
+
+# `horovod.runner.common.util.secret`. hvdbind's own jobs draw their secrets by themselves.
+
+SECRET_LENGTH = DIGEST_LENGTH = 32
+
+
+def make_secret_key() -> bytes:
+    return secrets.token_bytes(SECRET_LENGTH)
+
+
+def compute_digest(key: bytes, message: bytes) -> bytes:
+    return hmac.digest(key, message, "sha256")
+
+
+def check_digest(key: bytes, message: bytes, digest: bytes) -> bool:
+    return hmac.compare_digest(digest, compute_digest(key, message))
+
+
+# `horovod.runner.common.util.timeout`
+
+
+class TimeoutException(TimeoutError):
+    @property
+    def message(self) -> str:
+        return str(self)
+
+
+class Timeout:
+    """A deadline `timeout` seconds from now. `message` may hold the field `{activity}`."""
+
+    def __init__(self, timeout: float, message: str) -> None:
+        self._seconds, self._message = timeout, message
+        self._deadline = time.monotonic() + timeout
+
+    def remaining(self) -> float:
+        return max(self._deadline - time.monotonic(), 0)
+
+    def timed_out(self) -> bool:
+        return not self.remaining()
+
+    def check_time_out_for(self, activity: str) -> None:
+        if self.timed_out():
+            text = self._message.format(activity=activity).rstrip(". ")
+            raise TimeoutException(f"{text}. Timeout after {self._seconds} seconds.")

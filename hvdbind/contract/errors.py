@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+DIFFERENCE = "The replicas differ: "  # starts a ReplicasDiffer, as a graph passes on only text
+
 
 class HorovodInternalError(RuntimeError):
     """A collective failed: the ranks disagreed, or one that it needs is gone."""

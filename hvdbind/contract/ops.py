@@ -1,5 +1,8 @@
-"""The vocabulary of collectives: their kinds, reduce ops and dtypes."""
+"""The vocabulary of collectives: their kinds, reduce ops, dtypes and sets of ranks."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable
 from typing import Any, Final, NamedTuple
 
 ALLREDUCE: Final = "allreduce"
@@ -66,3 +69,28 @@ def scattered_rows(rows: Any, member: int, members: int) -> Any:
 
 def rows_of_each(rows: int, members: int) -> list[int]:
     return [scattered_rows(rows, member, members) for member in range(members)]
+
+
+# Sets of ranks as masks, which have a bit for each, and as messages name them.
+
+
+def mask_of(ranks: Iterable[int]) -> int:
+    return sum(1 << rank for rank in ranks)
+
+
+def ranks_in(mask: int) -> tuple[int, ...]:
+    return tuple(rank for rank in range(mask.bit_length()) if mask >> rank & 1)
+
+
+def lowest(mask: int) -> int:
+    return (mask & -mask).bit_length() - 1
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """'rank 1' or 'ranks 0, 2'."""
+    numbers = [str(rank) for rank in sorted(ranks)]
+    return f"rank{'s' if len(numbers) > 1 else ''} {', '.join(numbers)}"
+
+
+def name_mask(mask: int) -> str:
+    return name_ranks(ranks_in(mask))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from hvdbind._native import RankLost, running_seconds
 from hvdbind.bootstrap import settings
 from hvdbind.contract.errors import HorovodInternalError
-from hvdbind.contract.ranks import name_ranks
+from hvdbind.contract.ops import name_ranks
 from hvdbind.control.store import Store
 
 ASK_SECONDS = 0.25  # between requests for heartbeats

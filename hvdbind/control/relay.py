@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from hvdbind import _native
 from hvdbind.contract.errors import HorovodInternalError
-from hvdbind.contract.ranks import name_mask
+from hvdbind.contract.ops import name_mask
 from hvdbind.control import links
 
 RETRY_SECONDS = 0.01

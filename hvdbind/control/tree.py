@@ -9,7 +9,7 @@ from typing import Any, Callable, NamedTuple
 
 from hvdbind._native import FAN_OUT
 from hvdbind.bootstrap.settings import StallLimits
-from hvdbind.contract.ranks import mask_of
+from hvdbind.contract.ops import mask_of
 from hvdbind.control import relay
 from hvdbind.control.daemon import Daemon, endpoint_of, listen
 from hvdbind.control.relay import RelayAddress, Tree

@@ -9,7 +9,7 @@ from hvdbind.common import *
 from hvdbind.common.handles import poll, synchronize
 from hvdbind.jax import elastic
 from hvdbind.jax.compression import Compression
-from hvdbind.jax.directed import ops as _directed
+from hvdbind.jax.mpi_ops import directed_ops as _directed
 from hvdbind.jax.mpi_ops import join
 from hvdbind.jax.mpi_ops import ops as _ops
 from hvdbind.jax.optimizer import DistributedOptimizer

@@ -10,12 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 from jax.core import ShapedArray
+from jax.interpreters import batching
 
+from hvdbind.common import job
+from hvdbind.common.elastic import accumulators
 from hvdbind.contract.framework import Tensor
-from hvdbind.jax import host_calls
-from hvdbind.training.rounds import accumulators
+from hvdbind.jax.internals import ordered_primitive
 from hvdbind.xla import ffi
-from hvdbind.xla.buffers import Buffer
+from hvdbind.xla.ffi import Buffer
 
 _numbers = itertools.count()
 _by_number: weakref.WeakValueDictionary[int, HostSums] = weakref.WeakValueDictionary()
@@ -39,7 +41,7 @@ class HostSums:
     def add(self, grads: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
         """Returns the sums, and whether this pass completes them. Until then they are undefined."""
         results = [ShapedArray((), np.bool_), *map(jax.typeof, grads)]
-        due, *sums = host_calls.call(_add(self._number), grads, results)
+        due, *sums = call(_add(self._number), grads, results)
         return [total / self._divisor for total in sums], due
 
     def run(self, operands: list[Buffer], results: list[Buffer]) -> None:
@@ -56,3 +58,29 @@ class HostSums:
 @ffi.register("jax.add")
 def _add(number: int) -> ffi.Handler:
     return lambda operands, results: _by_number[number].run(operands, results)
+
+
+# Our Python functions as steps of a program, eager or traced, in order with its collectives.
+
+_call = ordered_primitive("hvdbind_call")
+
+
+def call(
+    instruction: str, arrays: Sequence[Tensor], results: Sequence[ShapedArray]
+) -> list[Tensor]:
+    """It has no derivative."""
+    constants = jax.lax.stop_gradient(list(arrays))
+    return list(_call.bind(*constants, instruction=instruction, results=tuple(results)))
+
+
+def _evaluate(*arrays: Tensor, instruction: str, results: Sequence[ShapedArray]) -> list[Tensor]:
+    job.in_order()
+    return list(map(jax.device_put, ffi.run_on_arrays(instruction, arrays, results)))
+
+
+def _batch(arrays: Sequence[Tensor], axes: Any, instruction: str, results: Any) -> Any:
+    raise NotImplementedError("This optimizer keeps sums on the host, and cannot be vmapped.")
+
+
+_call.def_impl(_evaluate)
+batching.primitive_batchers[_call] = _batch

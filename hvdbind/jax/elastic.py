@@ -9,13 +9,13 @@ from typing import Any, Callable, TypeVar
 
 import jax
 
-from hvdbind.common import basics
+from hvdbind.common import basics, elastic
+from hvdbind.common.elastic import ObjectState, State
 from hvdbind.contract.errors import HostsUpdatedInterrupt
-from hvdbind.jax import rounds, trees
+from hvdbind.jax import trees
 from hvdbind.jax.adapter import put, sharding_of
 from hvdbind.jax.mpi_ops import ops
-from hvdbind.training import elastic
-from hvdbind.training.elastic import ObjectState, State
+from hvdbind.jax.parameters import Round, find_rounds, pooled, progress_of
 from hvdbind.xla.ffi import ERROR_PREFIX
 
 __all__ = ["JaxState", "ObjectState", "State", "run"]
@@ -75,13 +75,13 @@ class JaxState(ObjectState):
             self._pool(self._under_way_everywhere(), self._rounds())
             raise
 
-    def _rounds(self) -> dict[str, dict[str, rounds.Round]]:
+    def _rounds(self) -> dict[str, dict[str, Round]]:
         values = self._values().items()
-        return {name: rounds.find(value) for name, value in values if _named_leaves(value)}
+        return {name: find_rounds(value) for name, value in values if _named_leaves(value)}
 
     def _progress(self) -> dict[str, Any]:
         """That of each attribute that has a round under way."""
-        found = {name: rounds.progress(each) for name, each in self._rounds().items()}
+        found = {name: progress_of(each) for name, each in self._rounds().items()}
         return {name: progress for name, progress in found.items() if progress}
 
     def _under_way_everywhere(self) -> list[str]:
@@ -90,10 +90,10 @@ class JaxState(ObjectState):
         first, *others = ops.allgather_object(self._progress())
         return [name for name in first if all(each.get(name) == first[name] for each in others)]
 
-    def _pool(self, names: Iterable[str], own: dict[str, dict[str, rounds.Round]]) -> None:
+    def _pool(self, names: Iterable[str], own: dict[str, dict[str, Round]]) -> None:
         for name in names:
             value = getattr(self, name)
-            merged = trees.merge(value, rounds.pooled(trees.read(value), own.get(name, {})))
+            merged = trees.merge(value, pooled(trees.read(value), own.get(name, {})))
             only_cells_changed = all(map(operator.is_, _leaves(value), _leaves(merged)))
             if not only_cells_changed:
                 setattr(self, name, merged)

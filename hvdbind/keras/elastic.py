@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hvdbind.common.basics import rank
-from hvdbind.keras import slots
+from hvdbind.common.elastic import ObjectState, State, abandon_rounds
 from hvdbind.keras.distribution import distribution_of, distributions_of
 from hvdbind.keras.holdings import Holdings
 from hvdbind.keras.library import backend, keras
-from hvdbind.training.elastic import ObjectState, State
-from hvdbind.training.rounds import abandon_rounds
+from hvdbind.keras.variables import build
 
 __all__ = [
     "CommitStateCallback",
@@ -49,7 +48,7 @@ class KerasState(ObjectState):
         self.model, self.optimizer = model, optimizer or model.optimizer
         self.fit_progress: Progress | None = None
         # A new worker must have the slots before its first step, to take the others' values.
-        slots.build(self.optimizer, list(model.trainable_variables))
+        build(self.optimizer, list(model.trainable_variables))
         super().__init__(backend.hvd.broadcast_object, rank, **kwargs)
         self._save_model()
 

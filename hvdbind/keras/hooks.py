@@ -11,10 +11,14 @@ from itertools import chain
 from typing import Any
 
 from hvdbind.common.validation import warn_caller
-from hvdbind.keras import additions, agreement, copies, loaded, resuming
-from hvdbind.keras.distribution import distribution_of, distributions_of, is_keras_3
+from hvdbind.keras import copies, fit, loaded
+from hvdbind.keras.distribution import (
+    distribution_of,
+    distributions_of,
+    is_keras_3,
+)
 from hvdbind.keras.library import support_for
-from hvdbind.keras.values import steps_per_execution
+from hvdbind.keras.variables import steps_per_execution
 from hvdbind.keras.wrapping import Method, applying
 
 
@@ -48,9 +52,7 @@ def adapt_keras(keras: Any) -> None:
 def _arranging(own: Method) -> Method:
     @functools.wraps(own)
     def on_train_begin(self: Any, logs: Any = None) -> None:
-        additions.remove_from(self)
-        agreement.arrange(self)
-        resuming.arrange(self)
+        fit.arrange(self)
         own(self, logs)
 
     return on_train_begin
@@ -137,7 +139,7 @@ def _compiling_if_possible(own: Method) -> Method:
     def make_function(self: Any, step_function: Method) -> Any:
         if self.run_eagerly or not _compiles_collectives(self):
             return own(self, step_function)
-        from hvdbind.keras.xla_steps import compiled_if_possible  # which imports TensorFlow
+        from hvdbind.keras.on_tensorflow import compiled_if_possible  # which imports TensorFlow
 
         step = compiled_if_possible(step_function, functools.partial(_turn_jit_off, self))
         self.jit_compile = False  # for the function around ours

@@ -14,7 +14,7 @@ from hvdbind.contract.framework import Tensor
 from hvdbind.jax.accumulation import HostSums
 from hvdbind.jax.internals import is_tracing
 from hvdbind.jax.mpi_ops import apply_to_leaves
-from hvdbind.jax.replicas import Checker
+from hvdbind.jax.optimizer import Checker
 from hvdbind.training.buckets import reduce_in_buckets
 from hvdbind.training.replicas import distinct_names
 from hvdbind.training.rules import LocalVariables, Options

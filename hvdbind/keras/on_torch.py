@@ -12,12 +12,12 @@ from torch import Tensor
 import hvdbind.torch as hvd
 from hvdbind.common.collectives import run
 from hvdbind.common.compression import compressed
+from hvdbind.common.elastic import accumulators
 from hvdbind.torch.adapter import TORCH
-from hvdbind.torch.replica import checksum
+from hvdbind.torch.parameters import checksum
 from hvdbind.training.buckets import reduce_in_buckets
 from hvdbind.training.reducer import ABSENT, DENSE, Reducer
 from hvdbind.training.replicas import Replica, distinct_names
-from hvdbind.training.rounds import accumulators
 from hvdbind.training.rules import LocalVariables, Options
 
 __all__ = [

@@ -7,7 +7,6 @@ require("mxnet")
 
 from hvdbind.common import *
 from hvdbind.mxnet.compression import Compression
-from hvdbind.mxnet.directed import ops as _directed
 from hvdbind.mxnet.functions import broadcast_parameters
 from hvdbind.mxnet.mpi_ops import (
     allgather,
@@ -40,6 +39,7 @@ from hvdbind.mxnet.mpi_ops import (
     reducescatter_async,
     synchronize,
 )
+from hvdbind.mxnet.mpi_ops import directed_ops as _directed
 from hvdbind.mxnet.optimizer import DistributedOptimizer, DistributedTrainer
 
 send = _directed.send

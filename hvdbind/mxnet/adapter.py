@@ -16,7 +16,7 @@ from hvdbind.mxnet import c_api
 
 
 class MXNet(Framework):
-    """`stage` and `deliver` have nothing to do: scheduling.py makes copies as ops of MXNet's."""
+    """`stage` and `deliver` have nothing to do: dispatch.py makes copies as ops of MXNet's."""
 
     name = "mxnet"
 

@@ -7,26 +7,31 @@ Of the ops that are ready, MXNet starts those with a higher `priority` first.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+
+import mxnet as mx
 
 from hvdbind.common import *  # noqa: F403 (programs also reach these names through this module)
 from hvdbind.common.api import Collectives
 from hvdbind.common.collectives import Call
 from hvdbind.common.collectives import join as join
 from hvdbind.common.compression import compressed
+from hvdbind.common.directed import Backward, DirectedOps
 from hvdbind.common.handles import poll as poll
 from hvdbind.common.handles import synchronize as synchronize
 from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.common.validation import is_empty
 from hvdbind.contract.engine import Handle
+from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER, Average
-from hvdbind.mxnet.adapter import MXNET
+from hvdbind.mxnet import dispatch
+from hvdbind.mxnet.adapter import MXNET, empty
 from hvdbind.mxnet.compression import Compression
-from hvdbind.mxnet.dispatch import Pending, enqueue
-from hvdbind.mxnet.names import freeing
+from hvdbind.mxnet.dispatch import Pending, enqueue, freeing, refuse_gradient
 
 
 class _MXNetCollectives(Collectives[Tensor]):
@@ -259,3 +264,41 @@ def grouped_reducescatter(
         hints={"priority": priority},
     )
     return enqueue(call, tensors)
+
+
+# send, recv, reduce, gather and scatter on MXNet's arrays. They have no gradients.
+
+
+class _MXNetOps(DirectedOps[Tensor]):
+    def _take(self, tensor: Any) -> Any:
+        """A finished copy on the host, as these ops run outside MXNet's engine."""
+        if type(tensor) not in (mx.nd.NDArray, mx.np.ndarray):
+            return tensor
+        copy = empty(tensor, tensor.shape)
+        if tensor.size:
+            with mx.autograd.pause():
+                tensor.copyto(copy).wait_to_read()
+        return copy
+
+    def _give(self, result: Any, like: Any) -> Tensor:
+        context = mx.current_context() if like is None else like.ctx
+        placed = result if result.ctx == context else result.copyto(context)
+        return placed.as_np_ndarray() if like is None and mx.is_np_array() else placed
+
+    def _track(self, result: Tensor, tensor: Any, wanted: bool, backward: Backward) -> Tensor:
+        return refuse_gradient(result, tensor) if isinstance(tensor, mx.nd.NDArray) else result
+
+    def _wait(self, handle: Handle) -> list[Any]:
+        with self._errors():
+            return handle.wait()
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        dispatch.free_all()
+        try:
+            yield
+        except HorovodInternalError as error:
+            raise mx.MXNetError(str(error)) from None
+
+
+directed_ops = _MXNetOps(MXNET)

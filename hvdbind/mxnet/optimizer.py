@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Callable
+from weakref import WeakKeyDictionary
 
 import mxnet as mx
 import numpy as np
 
+from hvdbind.bootstrap import settings
+from hvdbind.common import job
 from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import Average, Sum
-from hvdbind.mxnet import unused
 from hvdbind.mxnet.adapter import MXNET
 from hvdbind.mxnet.compression import Compression
 from hvdbind.mxnet.dispatch import enqueue
-from hvdbind.mxnet.replicas import Check, take_turn
-from hvdbind.training.buckets import partition
-from hvdbind.training.replicas import WIDTH
+from hvdbind.training.buckets import natural_order, partition
+from hvdbind.training.reducer import Reducer, carried_totals
+from hvdbind.training.replicas import WIDTH, Replica, checksum
 from hvdbind.training.rules import GradientRule, resolve_groups
 
 _NOT_PICKLED = ("_check", "_weights")
@@ -149,10 +151,10 @@ def _update_alike(trainer: Any, wrapper: Any, ignore_stale_grad: bool = False) -
             updater.optimizer = wrapper
     rule = trainer._optimizer._rule
     if ignore_stale_grad and rule.is_shared():
-        parameters = unused.trained(trainer._params)
-        users = rule.add_up(MXNET, "users", unused.used(parameters))
-        unused.clear_stale(parameters)
-        unused.mark_used(parameters, users)
+        parameters = trained(trainer._params)
+        users = rule.add_up(MXNET, "users", are_used(parameters))
+        clear_stale(parameters)
+        mark_used(parameters, users)
     type(trainer)._update(trainer, ignore_stale_grad)
 
 
@@ -218,12 +220,12 @@ class DistributedTrainer(mx.gluon.Trainer):
         self._has_reduced = True
         if not self._rule.is_shared():
             return
-        parameters = unused.trained(self._params)
-        grads, used = [p.list_grad()[0] for p in parameters], unused.used(parameters)
+        parameters = trained(self._params)
+        grads, used = [p.list_grad()[0] for p in parameters], are_used(parameters)
         buckets = partition(grads, self._groups, _nbytes)
         kept = [] if any(used) else [grad.copy() for grad in grads]
         if not all(used):
-            unused.clear_stale(parameters)
+            clear_stale(parameters)
         status = self._reduce_and_check(buckets, "gradients", used)
         self._status = None if all(used) else status
         if kept and not any(self._users()):  # no backward pass: the program has set them by hand
@@ -240,7 +242,7 @@ class DistributedTrainer(mx.gluon.Trainer):
         if not self._has_reduced and self._check.is_on and self._rule.is_shared():
             self._reduce_and_check([[]], "replicas")
         if ignore_stale_grad:
-            unused.mark_used(unused.trained(self._params), self._users())
+            mark_used(trained(self._params), self._users())
         self._has_reduced, self._status = False, None
         super()._update(ignore_stale_grad)
 
@@ -248,7 +250,7 @@ class DistributedTrainer(mx.gluon.Trainer):
         self, buckets: list[Sequence[Tensor]], name: str, used: Sequence[bool] = ()
     ) -> Tensor:
         def weights() -> dict[str, Tensor]:
-            return {p.name: p.list_data()[0] for p in unused.trained(self._params)}
+            return {p.name: p.list_data()[0] for p in trained(self._params)}
 
         status = self._check.contribute(weights, self._optimizer, used)
         for number, bucket in enumerate(buckets or [[]]):
@@ -256,3 +258,101 @@ class DistributedTrainer(mx.gluon.Trainer):
             _reduce(self._rule, bucket, f"{self._prefix}{name}.{number}", -number, carried)
         self._check.conclude(status)
         return status
+
+
+# The replica check for MXNet. Its rules are in training/replicas.py.
+#
+# Reading a sum waits for the backward pass. So a step that has not read the weights, and so can
+# have no difference to report, leaves its sum for the next step to read.
+
+_latest: WeakKeyDictionary[job.Job, dict[str, Tensor]] = WeakKeyDictionary()  # by their ops' names
+
+
+def take_turn(name: str, status: Tensor) -> None:
+    """Waits for the last status that went under that name, since Horovod refuses one in flight.
+
+    MXNet itself orders the ops on a gradient. But every step has a new status, and the one before
+    it may be another trainer's.
+    """
+    latest = _latest.setdefault(job.current(), {})
+    previous, latest[name] = latest.get(name), status
+    if previous is not None:
+        previous.wait_to_read()
+
+
+class Check:
+    """A step reduces the array from `contribute` with its gradients, and then calls `conclude`."""
+
+    def __init__(self, rule: GradientRule) -> None:
+        self.is_on = settings.check_replicas() != "off"
+        self._rule = rule
+        self._reducer = Reducer(rule, MXNET)
+        self._unread: Tensor = None
+        self._job: job.Job | None = None
+        self._epoch = 0
+        self._measured = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Check, (self._rule,)
+
+    def contribute(
+        self, weights: Callable[[], Mapping[str, Tensor]], optimizer: Any, extra: Sequence[int] = ()
+    ) -> Tensor:
+        """The array ends with `extra`, which are numbers that the caller wants summed."""
+
+        def measure() -> Replica:
+            parameters = [
+                checksum(name, array.asnumpy())._replace(read=array.asnumpy)
+                for name, array in weights().items()
+            ]
+            return Replica(parameters, [optimizer.learning_rate])
+
+        self._read()
+        check = self._reducer.check
+        self._measured = check.is_due()
+        return MXNET.from_numpy(np.array([*check.contribute(measure), *extra], np.float64))
+
+    def conclude(self, reduced: Tensor) -> None:
+        self._unread, self._job, self._epoch = reduced, job.current(), job.current().epoch
+        if self._measured:
+            self._read()
+
+    def _read(self) -> None:
+        reduced, self._unread = self._unread, None
+        if reduced is None or self._job is not job.current() or not self.is_on:
+            return
+        totals = carried_totals(self._rule, reduced.asnumpy()[:WIDTH].tolist())
+        if self._epoch != job.current().epoch and totals[0] != self._rule.process_set.size():
+            self._reducer = Reducer(self._rule, MXNET)  # the ranks that it missed are back
+        else:
+            self._reducer.conclude(None, totals)
+
+
+# Parameters that only some ranks have used in a step, which Gluon's `ignore_stale_grad` allows.
+#
+# Gluon skips a parameter whose gradient is stale. Here a stale gradient counts as zero, and every
+# rank updates the parameters that any rank has used.
+
+
+def trained(parameters: Iterable[Any]) -> list[Any]:
+    """In an order that is the same on all ranks."""
+    chosen = [parameter for parameter in parameters if parameter.grad_req != "null"]
+    return sorted(chosen, key=lambda parameter: natural_order(parameter.name))
+
+
+def are_used(parameters: Sequence[Any]) -> list[bool]:
+    """Whether a backward pass of this rank has reached each since its last update."""
+    return [any(data._fresh_grad for data in parameter.list_data()) for parameter in parameters]
+
+
+def clear_stale(parameters: Sequence[Any]) -> None:
+    for parameter in parameters:
+        for data, grad in zip(parameter.list_data(), parameter.list_grad()):
+            if not data._fresh_grad:
+                grad[...] = 0
+
+
+def mark_used(parameters: Sequence[Any], users: Sequence[float]) -> None:
+    for parameter, count in zip(parameters, users):
+        for data in parameter.list_data() if count else ():
+            data._fresh_grad = True

@@ -6,8 +6,8 @@ from typing import Any
 
 from hvdbind.common.api import Collectives
 from hvdbind.common.basics import rank
+from hvdbind.common.elastic import ObjectState, State, run
 from hvdbind.numpy.adapter import NUMPY
-from hvdbind.training.elastic import ObjectState, State, run
 
 __all__ = ["NumPyState", "ObjectState", "State", "run"]
 

@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from hvdbind.bootstrap.placement import rank_variables
 from hvdbind.ray.utils import map_blocking
 from hvdbind.ray.worker import BaseHorovodWorker
-from hvdbind.runner import rendezvous
+from hvdbind.runner.environment import landing_variables, rank_order
 
 
 def create_placement_group(
@@ -96,11 +96,11 @@ class BaseStrategy:
                 "Check that their placement group has room, or raise timeout_s."
             )
         landings = ray.get(asked)
-        order = rendezvous.rank_order(landings)
+        order = rank_order(landings)
         self.workers, landings = [self.workers[i] for i in order], [landings[i] for i in order]
         self.hosts = [landing.host for landing in landings]
         for worker, own, place in zip(self.workers, landings, rank_variables(self.hosts)):
-            found = rendezvous.landing_variables(own, landings)
+            found = landing_variables(own, landings)
             worker.update_env_vars.remote({**place, **found, **chosen})
 
     def shutdown(self) -> None:

@@ -14,8 +14,7 @@ from hvdbind.bootstrap.host import this_host
 from hvdbind.common import basics
 from hvdbind.ray import ray_logger
 from hvdbind.ray.utils import own_interface
-from hvdbind.runner import rendezvous
-from hvdbind.runner.rendezvous import Landing
+from hvdbind.runner.environment import Landing, start_coordinator
 
 T = TypeVar("T")
 
@@ -65,7 +64,7 @@ class BaseHorovodWorker:
         sys.path.insert(0, settings.ALIAS_FOLDER)
 
     def start_coordinator(self, one_host: bool) -> dict[str, str]:
-        self._coordinator = rendezvous.start_coordinator(settings.environment(), one_host)
+        self._coordinator = start_coordinator(settings.environment(), one_host)
         return self._coordinator.address.variables()
 
     def start_executable(

@@ -15,8 +15,8 @@ from contextlib import closing
 from hvdbind.bootstrap import launch, settings
 from hvdbind.bootstrap.worker_events import HOLDS_STATE, SEEKS_PLACE, Membership
 from hvdbind.runner.backend import Agent
+from hvdbind.runner.discovery import Slots
 from hvdbind.runner.plan import Plan
-from hvdbind.runner.slots import Slots
 from hvdbind.runner.worker_group import WorkerGroup
 
 

@@ -14,7 +14,7 @@ from typing import Any, Callable, NoReturn, TypeVar
 import cloudpickle
 
 from hvdbind.bootstrap.host import fill_standard_descriptors
-from hvdbind.runner import foreign_launcher, handover
+from hvdbind.runner import handover
 from hvdbind.runner.agent_server import AgentServer
 from hvdbind.runner.backend import Backend
 from hvdbind.runner.hosts import HERE, assign
@@ -109,7 +109,7 @@ def _hand_over(plan: Plan, call: bytes) -> list[bytes | None]:
     with AgentServer() as server:
         server.files["call"] = call
         worker = [*plan.command, server.address]
-        status = foreign_launcher.run(plan._replace(command=worker))
+        status = handover.run(plan._replace(command=worker))
     if status:
         _raise(server.outcomes.values(), f"The {plan.handover} job ended with status {status}.")
     return [server.outcomes.get(rank) for rank in range(plan.size)]

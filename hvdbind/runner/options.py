@@ -13,9 +13,9 @@ from importlib.util import find_spec
 
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.host import LIBRARY_REMEDY, has_gloo
-from hvdbind.runner import flags, handover, lsf
+from hvdbind.runner import flags, handover
 from hvdbind.runner.flags import UsageError
-from hvdbind.runner.hosts import Host, assign, only_here, parse_hosts, read_hosts
+from hvdbind.runner.hosts import Host, allocated_hosts, assign, only_here, parse_hosts, read_hosts
 from hvdbind.runner.plan import Elasticity, Plan
 
 GRACE_SECONDS = 30
@@ -31,7 +31,7 @@ def parse(arguments: Sequence[str]) -> Namespace:
     given, command = parser.split(arguments)
     options = parser.parse_args(given)
     if options.config_file:
-        from hvdbind.runner.config_file import read_config
+        from hvdbind.runner.config_file import read_config  # which imports YAML
 
         options = parser.parse_args(given, read_config(options.config_file, parser))
     options.given, options.assignments = given, {}
@@ -111,7 +111,7 @@ def _take_allocation(options: Namespace, even_with_a_size: bool) -> None:
     is_placed = options.hosts is not None or options.hostfile or options.host_discovery_script
     if is_placed or not (even_with_a_size or options.num_proc is None):
         return
-    if hosts := lsf.allocated_hosts(settings.environment(), options.num_proc):
+    if hosts := allocated_hosts(settings.environment(), options.num_proc):
         options.hosts = ",".join(map(str, hosts))
         options.num_proc = options.num_proc or sum(host.slots for host in hosts)
 

@@ -1,4 +1,7 @@
-"""Merges the ranks' output, a prefix on every line, without tearing lines or progress bars."""
+"""Merges the ranks' output, a prefix on every line, without tearing lines or progress bars.
+
+An agent imports it, so it uses only the standard library.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,9 @@ import codecs
 import io
 import logging
 import os
+import queue
 import re
+import select
 import selectors
 import threading
 import time
@@ -14,10 +19,69 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Callable
 
-from hvdbind.runner.log_files import STREAMS, LogFile
-from hvdbind.runner.outbox import Outbox
+# Writing to a pipe, file or terminal without waiting for its reader.
+
+FULL_BYTES = 1 << 20
+PIECE_BYTES = 1 << 14  # small, so that a slow reader can be told from one that has stopped
+
+
+def write_all(fd: int, data: bytes) -> None:
+    """Also to a descriptor that another of its users has made non-blocking."""
+    while data:
+        try:
+            data = data[os.write(fd, data) :]
+        except BlockingIOError:
+            writable = select.poll()
+            writable.register(fd, select.POLLOUT)
+            writable.poll()
+
+
+class Outbox:
+    """A thread does the writing, since the file's other users may need it to stay blocking."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.backlog = 0  # the bytes that are not written yet
+        self.error: OSError | None = None  # of the last write that failed; its data is dropped
+        self._file = file
+        self._queue: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._counting = threading.Lock()
+        self._writing_since: float | None = None
+        threading.Thread(target=self._write, name="hvdbind outbox", daemon=True).start()
+
+    def put(self, data: bytes) -> None:
+        with self._counting:
+            self.backlog += len(data)
+        self._queue.put(data)
+
+    def is_full(self) -> bool:
+        """It takes more all the same, so a caller that can wait should."""
+        return self.backlog > FULL_BYTES
+
+    def blocked_seconds(self) -> float:
+        since = self._writing_since
+        return 0 if since is None else time.monotonic() - since
+
+    def close(self) -> None:
+        """Closes the file once the backlog is written."""
+        self._queue.put(None)
+
+    def _write(self) -> None:
+        with self._file:
+            while (data := self._queue.get()) is not None:
+                try:
+                    for start in range(0, len(data), PIECE_BYTES):
+                        self._writing_since = time.monotonic()
+                        write_all(self._file.fileno(), data[start : start + PIECE_BYTES])
+                except OSError as error:
+                    self.error = error
+                self._writing_since = None
+                with self._counting:
+                    self.backlog -= len(data)
+
+
+# The relay.
 
 HOLD_SECONDS = 0.1  # how long the start of a line waits for its end
 TAIL_BYTES = 4096
@@ -218,3 +282,33 @@ class Relay:
         """The end of a rank's stderr, from its last traceback if that is in reach."""
         tail = self._sources[rank, 2].tail.decode(errors="replace")
         return tail[max(tail.rfind("Traceback (most recent call last)"), 0) :].rstrip()
+
+
+# The copies of a rank's output that --output-filename asks for.
+
+STREAMS = {1: "stdout", 2: "stderr"}
+
+
+class LogFile:
+    """Each write opens it anew, so it goes on once there is room again or its folder is removed."""
+
+    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
+        self._path = path
+        self._warn = warn
+        self._write(b"", "wb")
+
+    def append(self, data: bytes) -> None:
+        self._write(data, "ab")
+
+    def _write(self, data: bytes, mode: str) -> None:
+        try:
+            if mode == "ab" and not self._path.parent.exists():
+                self._warn(f"{self._path} has vanished. The job goes on, and starts it again.")
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open(mode) as file:
+                file.write(data)
+        except OSError as error:
+            self._warn(
+                f"cannot write {self._path}: {error.strerror}. "
+                "The job goes on, and the files of --output-filename will lack some output."
+            )

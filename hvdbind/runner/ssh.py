@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from hvdbind.bootstrap import settings
 from hvdbind.runner import environment, signals
-from hvdbind.runner.agent_client import AgentClient, Program, agent_command, readable
+from hvdbind.runner.backend import AgentClient, Program, agent_command, readable
 from hvdbind.runner.hosts import HERE
 from hvdbind.runner.plan import Plan
 

@@ -15,9 +15,8 @@ from typing import Any
 from hvdbind.bootstrap.placement import rank_variables
 from hvdbind.bootstrap.worker_events import JOINED, LEFT, MEMBERSHIP, Membership
 from hvdbind.control.daemon import CoordinatorProcess
-from hvdbind.runner import rendezvous
 from hvdbind.runner.backend import Agent, Backend
-from hvdbind.runner.environment import thread_limits
+from hvdbind.runner.environment import needs_coordinator, new_job, start_coordinator, thread_limits
 from hvdbind.runner.hosts import HERE, own_name
 from hvdbind.runner.output import Relay
 from hvdbind.runner.plan import Plan
@@ -64,7 +63,7 @@ class WorkerGroup:
         self._backend = backend
         self._agents: list[Agent] = []
         self._events = itertools.count()
-        self._job = rendezvous.new_job()
+        self._job = new_job()
         self._coordinator: CoordinatorProcess | None = None
         self._grace_ends = math.inf
         self.relay = Relay(plan.size, plan.log_folder, plan.timestamps, plan.output)
@@ -86,9 +85,9 @@ class WorkerGroup:
         self._check_coordinator()
         self._stop_coordinator()
         environment, all_here = self._plan.environment, set(hosts) == {HERE}
-        if not rendezvous.needs_coordinator(hosts, environment):
+        if not needs_coordinator(hosts, environment):
             return self.rank_variables(hosts)
-        coordinator = self._coordinator = rendezvous.start_coordinator(environment, all_here)
+        coordinator = self._coordinator = start_coordinator(environment, all_here)
         self._trace(f"the coordinator listens at {coordinator.address.endpoints}")
         return [{**own, **coordinator.address.variables()} for own in self.rank_variables(hosts)]
 

@@ -19,11 +19,17 @@ import pyspark
 from hvdbind.bootstrap import settings
 from hvdbind.control import links
 from hvdbind.control.daemon import listen
-from hvdbind.runner import environment, rendezvous
-from hvdbind.runner.agent_client import AgentClient, Program, readable
+from hvdbind.runner.backend import AgentClient, Program, readable
+from hvdbind.runner.environment import (
+    THREAD_LIMITS,
+    Landing,
+    for_a_cluster,
+    landing_variables,
+    rank_order,
+    visible_gpus,
+)
 from hvdbind.runner.function import WORKER
 from hvdbind.runner.plan import Plan
-from hvdbind.runner.rendezvous import Landing
 from hvdbind.spark import task
 from hvdbind.spark.task import Greeting
 
@@ -66,7 +72,7 @@ class Tasks:
         threading.Thread(target=self._accept, name="hvdbind spark", daemon=True).start()
         self._stage.start()
         greetings, sockets = zip(*self._await_tasks(START_SECONDS if seconds is None else seconds))
-        order = rendezvous.rank_order([greeting.landing for greeting in greetings])
+        order = rank_order([greeting.landing for greeting in greetings])
         landings = [greetings[index].landing for index in order]
         self._unused = [self._agent(greetings[i], sockets[i], landings) for i in order]
         return [agent.name for agent in self._unused]
@@ -136,15 +142,15 @@ class Tasks:
         self, greeting: Greeting, link: socket.socket, landings: list[Landing]
     ) -> AgentClient:
         own, plan = greeting.landing, self._plan
-        visible = rendezvous.visible_gpus(own, landings)
+        visible = visible_gpus(own, landings)
         fixed = {
-            **dict.fromkeys(environment.THREAD_LIMITS, str(greeting.cpus)),
-            **rendezvous.landing_variables(own, landings),
+            **dict.fromkeys(THREAD_LIMITS, str(greeting.cpus)),
+            **landing_variables(own, landings),
             task.OWN_GPUS: " ".join(str(visible.index(gpu)) for gpu in own.gpus),
             **plan.assignments,
         }
         command = [self._python or greeting.python, "-m", WORKER]
-        program = Program(command, environment.for_a_cluster(plan.environment), greeting.cwd)
+        program = Program(command, for_a_cluster(plan.environment), greeting.cwd)
         namesakes = list(dict.fromkeys(x.host for x in landings if x.hostname == own.hostname))
         suffix = f" ({namesakes.index(own.host) + 1})" if len(namesakes) > 1 else ""
         return _TaskAgent(own.hostname + suffix, program, link, fixed)

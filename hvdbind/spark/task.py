@@ -15,8 +15,8 @@ import pyspark
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.host import this_host
 from hvdbind.control import links
-from hvdbind.runner.agent_client import agent_command
-from hvdbind.runner.rendezvous import Landing
+from hvdbind.runner.backend import agent_command
+from hvdbind.runner.environment import Landing
 
 OWN_GPUS = "HVDBIND_TASK_GPUS"
 

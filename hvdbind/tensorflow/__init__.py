@@ -8,7 +8,6 @@ require("tensorflow")
 from hvdbind.common import *
 from hvdbind.tensorflow import elastic
 from hvdbind.tensorflow.compression import Compression
-from hvdbind.tensorflow.directed import ops as _directed
 from hvdbind.tensorflow.functions import (
     BroadcastGlobalVariablesHook,
     allgather_object,
@@ -46,6 +45,7 @@ from hvdbind.tensorflow.mpi_ops import (
     reducescatter_async,
     synchronize,
 )
+from hvdbind.tensorflow.mpi_ops import directed_ops as _directed
 from hvdbind.tensorflow.optimizer import DistributedOptimizer
 from hvdbind.tensorflow.place_ops import (
     local_rank_op,

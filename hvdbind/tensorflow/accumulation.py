@@ -9,13 +9,13 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from hvdbind.bootstrap import settings
+from hvdbind.common.elastic import accumulators
 from hvdbind.contract.framework import Tensor
 from hvdbind.tensorflow import python_op
 from hvdbind.tensorflow.naming import has_program_order
 from hvdbind.tensorflow.reducer import Reduce, Reducer
 from hvdbind.tensorflow.reductions import is_sparse, scaled
-from hvdbind.tensorflow.saving import SavedAsZeros
-from hvdbind.training.rounds import accumulators
+from hvdbind.tensorflow.tracing import SavedAsZeros
 from hvdbind.training.rules import Options
 
 LOCAL_SUMS = "hvdbind_local_sums"  # a TF1 collection, with the names of what no broadcast takes

@@ -1,11 +1,24 @@
-"""Eager tensors as the engines need them. The collectives on objects use it in TF1 too."""
+"""Eager tensors as the engines need them, and the collectives and errors of eager code.
+
+The collectives on objects use the adapter in TF1 too.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
 
+from hvdbind.common import collectives
+from hvdbind.common.collectives import Call
+from hvdbind.common.handles import Collecting
 from hvdbind.common.host_arrays import ALIGNMENT, Array, HostArrays
+from hvdbind.contract import errors
+from hvdbind.contract.engine import Handle
+from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Spec, Tensor
 
 COPY_UP_TO_BYTES = 1 << 14  # where a copy is quicker than DLPack
@@ -43,3 +56,51 @@ def to_tensor(result: Tensor) -> Tensor:
 
 
 TENSORFLOW = TensorFlow()
+
+
+# Horovod's exception types for TensorFlow. Eager code may also catch them as in torch.
+
+
+class CollectiveFailed(tf.errors.FailedPreconditionError, HorovodInternalError):
+    pass
+
+
+class ReplicasDiffer(CollectiveFailed, errors.ReplicasDiffer):
+    pass
+
+
+class InvalidArgument(tf.errors.InvalidArgumentError, ValueError):
+    pass
+
+
+@contextmanager
+def as_tensorflow_errors() -> Iterator[None]:
+    try:
+        yield
+    except (CollectiveFailed, InvalidArgument):
+        raise
+    except errors.ReplicasDiffer as error:
+        raise ReplicasDiffer(None, None, str(error)) from None
+    except HorovodInternalError as error:
+        raise CollectiveFailed(None, None, str(error)) from None
+    except ValueError as error:
+        raise InvalidArgument(None, None, str(error)) from None
+
+
+# Collectives in eager code, which need no TensorFlow op.
+
+
+def start(
+    call: Call, tensors: Sequence[Tensor], into: Sequence[Tensor] = (), blocking: bool = False
+) -> Handle:
+    """`into` has the variables to assign the results to. They may share memory, so no op writes."""
+    with as_tensorflow_errors():
+        handle = collectives.start(TENSORFLOW, call, tensors, False, blocking)
+    return Collecting(handle, partial(_collect, into), as_tensorflow_errors)
+
+
+def _collect(variables: Sequence[Tensor], arrays: list[Tensor]) -> list[Tensor]:
+    results = list(map(to_tensor, arrays))
+    for variable, result in zip(variables, results):
+        variable.assign(result)
+    return list(variables) or results

@@ -9,13 +9,11 @@ from typing import Any, Callable, TypeVar
 
 import tensorflow as tf
 
+from hvdbind.common import elastic
 from hvdbind.common.basics import rank
-from hvdbind.tensorflow.functions import broadcast_object
-from hvdbind.tensorflow.values import has_state, read, variables_in, write
-from hvdbind.training import elastic
-from hvdbind.training.elastic import ObjectState, State
-from hvdbind.training.rounds import abandon_rounds
-from hvdbind.training.snapshots import trace
+from hvdbind.common.elastic import ObjectState, State, abandon_rounds
+from hvdbind.common.snapshots import trace
+from hvdbind.tensorflow.functions import broadcast_object, has_state, read, variables_in, write
 
 __all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "run"]  # noqa: F822
 

@@ -14,7 +14,7 @@ from hvdbind.common.collectives import Call
 from hvdbind.common.process_sets import ProcessSet, members_of
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
-from hvdbind.tensorflow import compiled, eager, graph
+from hvdbind.tensorflow import adapter, compiled, graph
 from hvdbind.tensorflow.place_ops import rank_op, size_op
 from hvdbind.tensorflow.tracing import as_written, compiled_like_forward, is_compiled
 
@@ -36,7 +36,7 @@ def plain(call: Call, values: Sequence[Tensor]) -> list[Tensor]:
 
 def _forward(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
     if tf.executing_eagerly():
-        return eager.start(call, tensors, blocking=True).wait()
+        return adapter.start(call, tensors, blocking=True).wait()
     return graph.node(call, tensors)
 
 

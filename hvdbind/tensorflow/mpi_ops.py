@@ -15,6 +15,7 @@ from hvdbind.common import *  # noqa: F403 (programs also reach these names thro
 from hvdbind.common import collectives
 from hvdbind.common.api import Collectives
 from hvdbind.common.collectives import Call
+from hvdbind.common.directed import NO_GRADIENT_OF_A_MESSAGE, Backward, DirectedOps
 from hvdbind.common.gradients import refusal
 from hvdbind.common.handles import Collecting
 from hvdbind.common.handles import poll as poll
@@ -32,11 +33,17 @@ from hvdbind.contract.ops import (
     REDUCESCATTER,
     Average,
 )
-from hvdbind.tensorflow import eager, graph
-from hvdbind.tensorflow.adapter import TENSORFLOW
+from hvdbind.tensorflow import adapter, graph
+from hvdbind.tensorflow.adapter import TENSORFLOW, as_tensorflow_errors, to_tensor
 from hvdbind.tensorflow.compression import Compression
-from hvdbind.tensorflow.errors import as_tensorflow_errors
-from hvdbind.tensorflow.gradients import as_tensors, differentiable, plain, with_gradient
+from hvdbind.tensorflow.gradients import (
+    Calculus,
+    as_tensors,
+    differentiable,
+    is_on_a_tape,
+    plain,
+    with_gradient,
+)
 from hvdbind.tensorflow.place_ops import *  # noqa: F403
 from hvdbind.tensorflow.reductions import Devices, reduce_dense, reduce_mixed
 
@@ -55,12 +62,12 @@ class _TensorFlowCollectives(Collectives[Tensor]):
             )
         inputs = as_tensors(tensors)
         if in_place:
-            return eager.start(call, inputs, _variables(tensors))
+            return adapter.start(call, inputs, _variables(tensors))
         refuse = refusal(
             f"An async {call.kind} has no gradient. Call the blocking form, or apply "
             "tf.stop_gradient to the input."
         )
-        handle = eager.start(call, inputs)
+        handle = adapter.start(call, inputs)
         return Collecting(handle, lambda results: with_gradient(results, inputs, refuse))
 
 
@@ -316,7 +323,7 @@ def barrier(process_set: ProcessSet = global_process_set) -> Any:
     """Returns once every member of `process_set` has called it. In a graph, returns the op."""
     if not tf.executing_eagerly():
         return graph.barrier(process_set)
-    eager.start(Call(BARRIER, None, process_set), (), blocking=True).wait()
+    adapter.start(Call(BARRIER, None, process_set), (), blocking=True).wait()
     return None
 
 
@@ -326,3 +333,51 @@ def join(device: int = -1) -> Tensor:
         return graph.join()
     with as_tensorflow_errors():
         return tf.constant(collectives.join())
+
+
+# send, recv, reduce, gather and scatter on eager tensors.
+
+
+class _TensorFlowOps(DirectedOps[Tensor]):
+    _errors = staticmethod(as_tensorflow_errors)
+    _last_sent: Tensor = None  # a scalar that a tape takes for a function of that message
+
+    def _take(self, tensor: Any) -> Any:
+        if not tf.executing_eagerly():
+            raise RuntimeError(
+                "send, recv, reduce, gather and scatter are for eager code. Call them outside the "
+                "graph, or use allreduce, allgather, broadcast or alltoall in it."
+            )
+        return None if tensor is None else as_tensors([tensor])[0]
+
+    def _wait(self, handle: Handle) -> list[Any]:
+        with as_tensorflow_errors():
+            return handle.wait()
+
+    def _give(self, result: Any, like: Any) -> Tensor:
+        return to_tensor(result)
+
+    def _wants_gradient(self, tensor: Any) -> bool:
+        return tf.is_tensor(tensor) and is_on_a_tape(as_tensors([tensor]))
+
+    def _track(self, result: Tensor, tensor: Any, wanted: bool, backward: Backward) -> Tensor:
+        """A tape knows by itself whether it wants a gradient."""
+        if not (tf.is_tensor(tensor) and (result.dtype.is_floating or result.dtype.is_complex)):
+            return result
+
+        def gradient(grad: Tensor) -> Any:
+            return backward(Calculus(), tf.convert_to_tensor(grad))
+
+        return with_gradient(result, as_tensors([tensor]), gradient)
+
+    def _sending(self, tensor: Any) -> None:
+        if self._wants_gradient(tensor):
+            self._last_sent = self._track(tf.zeros([]), tensor, True, NO_GRADIENT_OF_A_MESSAGE)
+
+    def _received(self, result: Tensor, wanted: bool) -> Tensor:
+        """A tape only follows paths to its own sources, and a message that left is such a path."""
+        source = self._last_sent if wanted else None
+        return self._track(result, source, wanted, NO_GRADIENT_OF_A_MESSAGE)
+
+
+directed_ops = _TensorFlowOps(TENSORFLOW)

@@ -21,7 +21,7 @@ import tensorflow as tf
 
 from hvdbind.common.collectives import Call
 from hvdbind.contract.framework import Tensor
-from hvdbind.tensorflow.saving import save_with_functions
+from hvdbind.tensorflow.tracing import save_with_functions
 
 FENCE = ("fence",)
 

@@ -20,8 +20,7 @@ import tensorflow as tf
 from hvdbind.common.collectives import Call
 from hvdbind.contract.ops import ALLREDUCE, Average, Sum
 from hvdbind.tensorflow import python_op
-from hvdbind.tensorflow.adapter import TENSORFLOW
-from hvdbind.tensorflow.errors import as_tensorflow_errors
+from hvdbind.tensorflow.adapter import TENSORFLOW, as_tensorflow_errors
 from hvdbind.tensorflow.gradients import plain
 from hvdbind.tensorflow.origins import Ancestry, History, Origin, history_of, watch_plain_tapes
 from hvdbind.tensorflow.place_ops import current_size

@@ -15,8 +15,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from hvdbind.common.elastic import accumulators
 from hvdbind.tensorflow.tracing import is_input, is_variable_read
-from hvdbind.training.rounds import accumulators
 
 
 class Origin(enum.Flag):

@@ -16,10 +16,10 @@ from typing import Any, Callable, NamedTuple
 import tensorflow as tf
 
 from hvdbind.contract.framework import Tensor
-from hvdbind.tensorflow import c_api, compiled, xla
+from hvdbind.tensorflow import c_api, compiled
 from hvdbind.tensorflow.c_api import Run
 from hvdbind.xla import ffi
-from hvdbind.xla.buffers import Buffer
+from hvdbind.xla.ffi import Buffer
 
 OP_TYPE = "HvdbindCall"
 
@@ -54,8 +54,8 @@ def call(
     In compiled code it has `length` numbers, of which those that the function leaves out are 0.
     """
     if compiled.is_on():
-        wanted = [xla.Result(tf.float64, [length])]
-        return xla.call(_in_xla(function.name, *arguments), tensors, wanted)[0]
+        wanted = [compiled.Result(tf.float64, [length])]
+        return compiled.custom_call(_in_xla(function.name, *arguments), tensors, wanted)[0]
     instruction = json.dumps([function.name, len(tensors), *arguments]).encode()
     value = tf.compat.v1.AttrValue
     attrs = {

@@ -24,11 +24,10 @@ from hvdbind.common.process_sets import restore_set, store_set
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import ALLREDUCE
 from hvdbind.tensorflow import compiled, naming, python_op
-from hvdbind.tensorflow.adapter import TENSORFLOW
+from hvdbind.tensorflow.adapter import TENSORFLOW, as_tensorflow_errors
 from hvdbind.tensorflow.c_api import Buffer
-from hvdbind.tensorflow.errors import as_tensorflow_errors
 from hvdbind.tensorflow.tracing import is_compiled
-from hvdbind.training.naming import digest
+from hvdbind.training.buckets import digest
 from hvdbind.training.reducer import Reducer, carried_totals, carried_unit
 from hvdbind.training.replicas import (
     WIDTH,

@@ -14,7 +14,7 @@ from hvdbind.common import job
 from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import Sum
-from hvdbind.tensorflow import xla
+from hvdbind.tensorflow import compiled
 from hvdbind.tensorflow.mpi_ops import allreduce
 from hvdbind.tensorflow.tracing import as_written
 from hvdbind.training.rules import may_have_peers
@@ -39,7 +39,7 @@ class SyncBatchNormalization(_Base):
         if fused is not False:
             raise ValueError("SyncBatchNormalization does not support fused=True.")
         super().__init__(**kwargs, **({"fused": False} if _IS_KERAS_2 else {}))
-        self.supports_jit = bool(job.running) and not xla.obstacle()
+        self.supports_jit = bool(job.running) and not compiled.obstacle()
 
     @as_written
     def _moments(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Moments:

@@ -8,7 +8,6 @@ require("torch")
 from hvdbind.common import *
 from hvdbind.torch import data, elastic
 from hvdbind.torch.compression import Compression
-from hvdbind.torch.directed import ops as _directed
 from hvdbind.torch.functions import (
     allgather_object,
     broadcast_object,
@@ -45,6 +44,7 @@ from hvdbind.torch.mpi_ops import (
     sparse_allreduce_async,
     synchronize,
 )
+from hvdbind.torch.mpi_ops import directed_ops as _directed
 from hvdbind.torch.optimizer import DistributedOptimizer
 from hvdbind.torch.sync_batch_norm import SyncBatchNorm
 

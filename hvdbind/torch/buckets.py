@@ -19,11 +19,9 @@ from torch.nn.parameter import is_lazy
 
 from hvdbind import _native
 from hvdbind.common import job
-from hvdbind.torch import grads as gradients
-from hvdbind.torch import placeholders
-from hvdbind.torch.adapter import TORCH
+from hvdbind.torch import gradients as gradients
+from hvdbind.torch.adapter import TORCH, note_writes
 from hvdbind.torch.compression import BF16Compressor, FP16Compressor, NoneCompressor
-from hvdbind.torch.reader import note_writes
 from hvdbind.training.buckets import partition
 from hvdbind.training.rules import GradientRule
 
@@ -192,7 +190,7 @@ class _Copies:
         return None
 
     def unpack(self, grads: _Gradients, are_lent: bool) -> None:
-        placeholders.unmark(*grads.tensors)
+        gradients.unmark(*grads.tensors)
         if grads.in_core and not self._is_cast and self.fit(grads):
             grads.in_core.unpack(self._addresses if are_lent else self._all_addresses)
             note_writes(grads.tensors)

@@ -14,14 +14,12 @@ from torch import Tensor
 from hvdbind.common import objects
 from hvdbind.common.basics import rank
 from hvdbind.common.process_sets import ProcessSet, global_process_set
-from hvdbind.torch import placeholders
+from hvdbind.common.snapshots import is_plain_object, refill
+from hvdbind.torch import gradients
 from hvdbind.torch.adapter import TORCH, is_expanded
-from hvdbind.torch.optimizer import ADDED_ATTRIBUTES
+from hvdbind.torch.optimizer import ADDED_ATTRIBUTES, nested_optimizers
 from hvdbind.torch.parameters import parameters_of, shape_of
-from hvdbind.torch.plain_data import ABOUT_THE_RANK, is_data
-from hvdbind.torch.snapshots import LiveTensors
-from hvdbind.torch.wrappers import nested_optimizers
-from hvdbind.training.snapshots import is_plain_object, refill
+from hvdbind.torch.snapshots import ABOUT_THE_RANK, LiveTensors, is_data
 
 _CORE = ("param_groups", "state")
 _SET_BY_SCHEDULERS = ("_step_count", "_opt_called")
@@ -178,5 +176,5 @@ def _provide_gradients(optimizer: torch.optim.Optimizer, model: torch.nn.Module 
     sparse = {module.weight for module in modules if isinstance(module, tables) and module.sparse}
     all_sparse = isinstance(optimizer, torch.optim.SparseAdam)
     for parameter in parameters_of(optimizer.param_groups):
-        placeholders.provide(parameter, sparse_dims=int(all_sparse or parameter in sparse))
-    placeholders.hide_from_checkpoints()
+        gradients.provide(parameter, sparse_dims=int(all_sparse or parameter in sparse))
+    gradients.hide_from_checkpoints()

@@ -26,19 +26,19 @@ from torch.nn.parallel import DistributedDataParallel
 from hvdbind.common import job
 from hvdbind.common.collectives import start, wait_for_all
 from hvdbind.common.compression import NoneCompressor
+from hvdbind.common.elastic import accumulators
+from hvdbind.common.snapshots import instances
 from hvdbind.contract.engine import Handle
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.ops import Average
-from hvdbind.torch import grads, placeholders, replica, sparse
+from hvdbind.torch import gradients, sparse
 from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.buckets import Packed, Packer, plan_buckets
-from hvdbind.torch.cuda_checksums import LateVerdicts
 from hvdbind.torch.dynamo import eager_only
-from hvdbind.torch.edits import Seal
-from hvdbind.torch.instances import instances
-from hvdbind.torch.parameters import Groups, parameters_of, shape_of
+from hvdbind.torch.edits import LateVerdicts, Seal
+from hvdbind.torch.parameters import Groups, checksum, measure, parameters_of, shape_of
 from hvdbind.torch.passes import Pass, Passes, Streams, count_pass, is_nested
-from hvdbind.training.naming import NamePrefix
+from hvdbind.training.buckets import NamePrefix
 from hvdbind.training.reducer import (
     ABSENT,
     DENSE,
@@ -48,7 +48,6 @@ from hvdbind.training.reducer import (
     sparse_dimensions,
     sparse_form,
 )
-from hvdbind.training.rounds import accumulators
 from hvdbind.training.rules import GradientRule, overlap_pays
 
 TOO_MANY_PASSES = (
@@ -226,7 +225,7 @@ class GradientReducer:
     def _count_arrivals(self, bucket: _Bucket) -> bool:
         """Seals those that are due, and may start the op. Returns whether any has had too many."""
         arrived, bucket.arrived = bucket.arrived, {}
-        placeholders.unmark(*arrived.values())
+        gradients.unmark(*arrived.values())
         again, passes, due = bucket.due.intersection(arrived), bucket.passes, {}
         if again:
             bucket.starts_early = False
@@ -264,7 +263,7 @@ class GradientReducer:
     def _note_bypass(self, parameter: Tensor) -> None:
         if self._reduces_alone():
             name = self._names[parameter]
-            self._ranks.check.note_bypass(name, partial(replica.checksum, name, parameter))
+            self._ranks.check.note_bypass(name, partial(checksum, name, parameter))
 
     def _reduces_alone(self) -> bool:
         """Whether these gradients are to be reduced, and by no other optimizer."""
@@ -325,14 +324,14 @@ class GradientReducer:
         return self._ranks.exchange(
             self.name("status"),
             forms,
-            partial(replica.measure, self._names, groups),
+            partial(measure, self._names, groups),
             Progress(discarding, self.pending, edited, edited_earlier),
             started=[bucket in self._ops for bucket in self._buckets],
             stale=[bucket in self._ops and not bucket.starts_early for bucket in self._buckets],
         )
 
     def _form_of(self, parameter: Tensor) -> int:
-        if (grad := placeholders.real_gradient(parameter)) is None:
+        if (grad := gradients.real_gradient(parameter)) is None:
             return ABSENT
         return sparse_form(grad.sparse_dim()) if grad.is_sparse and self._stays_sparse else DENSE
 
@@ -360,9 +359,9 @@ class GradientReducer:
         self._ops.clear()
         for parameter, form in zip(self._parameters(), status.forms) if self._needs_sparse else ():
             if form == DENSE:
-                parameter.grad = grads.dense_gradient(parameter).to_sparse(1)
+                parameter.grad = gradients.dense_gradient(parameter).to_sparse(1)
         for parameter, pending in gathering:
-            grads.store(parameter, pending())
+            gradients.store(parameter, pending())
 
     def _parameters(self) -> list[Tensor]:
         """In the order of a status."""
@@ -374,14 +373,14 @@ class GradientReducer:
         for number, (parameter, form) in enumerate(zip(self._parameters(), status.forms)):
             if form == ABSENT:
                 dims = self._sparse_dims.get(parameter, int(self._needs_sparse))
-                placeholders.provide(parameter, dims)
+                gradients.provide(parameter, dims)
             elif form != DENSE:
                 self._sparse_dims[parameter] = sparse_dimensions(form)
                 gathering.append((parameter, self._start_sparse(parameter, number, status.present)))
         return gathering
 
     def _start_sparse(self, parameter: Tensor, number: int, present: int) -> sparse.Pending:
-        grad, process_set = placeholders.real_gradient(parameter), self.rule.process_set
+        grad, process_set = gradients.real_gradient(parameter), self.rule.process_set
         if grad is None:
             grad = sparse.sparse_zeros(parameter, self._sparse_dims[parameter])
         everyone = present == process_set.size()
@@ -404,7 +403,7 @@ def _remove_hooks(hooks: dict[int, Any]) -> None:
 
 
 def _are_blank(parameters: Iterable[Tensor]) -> bool:
-    return all(placeholders.is_blank(parameter.grad) for parameter in parameters)
+    return all(gradients.is_blank(parameter.grad) for parameter in parameters)
 
 
 def _are_in_ddp(parameters: Collection[Tensor]) -> bool:

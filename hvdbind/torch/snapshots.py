@@ -6,10 +6,14 @@ are, and tensors that share memory, with each other or with a live one, still do
 
 from __future__ import annotations
 
+import random
+import re
+from collections import deque
 from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, Callable, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,9 +21,16 @@ from hvdbind.common import objects
 from hvdbind.common.basics import rank
 from hvdbind.common.collectives import Call, run
 from hvdbind.common.process_sets import ProcessSet, global_process_set
+from hvdbind.common.snapshots import (
+    SCALARS,
+    LiveObjects,
+    is_plain_object,
+    members,
+    pickle_with,
+    unpickle_with,
+)
 from hvdbind.contract.ops import BROADCAST
 from hvdbind.torch.adapter import TORCH
-from hvdbind.training.snapshots import LiveObjects, pickle_with, unpickle_with
 
 
 class Snapshot(NamedTuple):
@@ -155,3 +166,26 @@ def _memory(value: object) -> int:
 
 def _empty(dtype: torch.dtype, beside: Tensor) -> Tensor:
     return torch.empty(0, dtype=dtype, device=beside.device)
+
+
+# Tells the data among an object's attributes from what belongs to the process or the rank.
+
+ABOUT_THE_RANK = re.compile("(^|_)(rank|world_size|num_replicas|device)$")
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_VALUES = (*SCALARS, *GENERATORS, np.ndarray, np.generic, torch.dtype, deque, set, range)
+
+
+def is_data(value: Any, live: LiveObjects, seen: set[int]) -> bool:
+    """Not a function, a module, a file or a foreign parameter, and nothing that holds one."""
+    if isinstance(value, _VALUES) or value in live or id(value) in seen:
+        return True
+    if isinstance(value, Tensor):
+        return type(value) is Tensor and not (value.requires_grad and value.is_leaf)
+    seen.add(id(value))
+    if is_plain_object(value):
+        if callable(value) or any(map(ABOUT_THE_RANK.search, vars(value))):
+            return False
+    elif not isinstance(value, (list, tuple, dict)):
+        return False
+    held = [*value, *value.values()] if isinstance(value, dict) else [v for _, v in members(value)]
+    return all(is_data(item, live, seen) for item in held)

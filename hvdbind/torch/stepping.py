@@ -17,15 +17,13 @@ from hvdbind.common.compression import compressed
 from hvdbind.common.process_sets import ProcessSet, restore_set, store_set
 from hvdbind.common.validation import warn_caller
 from hvdbind.contract.ops import Adasum, Average
-from hvdbind.torch import replica
 from hvdbind.torch.adapter import TORCH
-from hvdbind.torch.clipping import clip
 from hvdbind.torch.dynamo import eager_only
-from hvdbind.torch.parameters import Groups, parameters_of, shape_of
-from hvdbind.torch.placeholders import Hiding, real_gradient
+from hvdbind.torch.gradients import Hiding, clip, real_gradient
+from hvdbind.torch.parameters import Groups, measure, parameters_of, shape_of
 from hvdbind.torch.reducer import GradientReducer
 from hvdbind.torch.sync_batch_norm import adopt_torch_layers
-from hvdbind.training.naming import NamePrefix
+from hvdbind.training.buckets import NamePrefix
 from hvdbind.training.reducer import Reducer
 from hvdbind.training.rules import GradientRule, may_have_peers
 
@@ -355,4 +353,4 @@ class AdasumSteps(Steps):
     @eager_only
     def _check_replicas(self, ranks: Reducer) -> None:
         """The learning rates are free to differ."""
-        ranks.agree(f"check.{self._prefix.use()}", (), partial(replica.measure, self._names))
+        ranks.agree(f"check.{self._prefix.use()}", (), partial(measure, self._names))

@@ -1,12 +1,17 @@
-"""Partitioning parameters into the groups that are reduced as one op each."""
+"""Partitions parameters into the buckets that are reduced as one op each, and names those ops."""
 
 from __future__ import annotations
 
+import gc
+import hashlib
 import re
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, repeat
 from typing import Any, Callable, TypeVar
+
+from hvdbind.common import job
 
 T = TypeVar("T")
 
@@ -90,3 +95,38 @@ def by_size(
             run, room = [], next(limits)
     if run:
         yield run
+
+
+# Names for their ops.
+
+
+def digest(description: object) -> str:
+    return hashlib.sha256(repr(description).encode()).hexdigest()[:8]
+
+
+class NamePrefix:
+    """Sets one optimizer's op names apart, alike on all ranks and without communicating.
+
+    It is a digest of what is being trained. Only equal digests are numbered, and one that was
+    dropped unused gives its number back, so a rank may build an optimizer that its peers do not.
+    Numbering starts afresh at each `join()`, which a rank may reach without having taken a step.
+    """
+
+    def __init__(self, description: object) -> None:
+        stem = digest((job.current().epoch, description))
+        claims: list[Any] = job.current().name_claims.setdefault(stem, [])
+        if claims and claims[-1] is not None:
+            gc.collect()  # so that "dropped" does not depend on when each rank last collected
+        while claims and claims[-1] is not None and claims[-1]() is None:
+            claims.pop()
+        self._claims, self._number = claims, len(claims)
+        self._text = f"{stem}-{self._number}" if self._number else stem
+        claims.append(weakref.ref(self))
+
+    @property
+    def is_used(self) -> bool:
+        return self._claims[self._number] is None
+
+    def use(self) -> str:
+        self._claims[self._number] = None  # taken for good
+        return self._text

@@ -7,7 +7,7 @@ from typing import Callable, Protocol, runtime_checkable
 
 from hvdbind._native import RankLost
 from hvdbind.contract.errors import HorovodInternalError
-from hvdbind.contract.ranks import mask_of
+from hvdbind.contract.ops import mask_of
 from hvdbind.control.failure_detector import FailureDetector, Serial
 from hvdbind.control.store import Store
 

@@ -12,7 +12,7 @@ from hvdbind.common.process_sets import ProcessSet, restore_set, store_set
 from hvdbind.contract.engine import Submission
 from hvdbind.contract.ops import ALLGATHER, ALLREDUCE, BROADCAST, REDUCESCATTER, scattered_rows
 from hvdbind.xla import ffi
-from hvdbind.xla.buffers import OPERANDS, Buffer, Operand
+from hvdbind.xla.ffi import OPERANDS, Buffer, Operand
 
 
 def result_shapes(

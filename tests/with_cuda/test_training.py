@@ -20,7 +20,7 @@ from harness.torch_training import (
     twins,
 )
 from hvdbind.common.elastic import ObjectState
-from hvdbind.torch.cuda_checksums import checksum_on_card
+from hvdbind.torch.edits import checksum_on_card
 
 pytestmark = [pytest.mark.native, pytest.mark.min_ranks(2)]
 

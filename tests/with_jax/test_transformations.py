@@ -180,7 +180,7 @@ def test_a_process_set_and_a_reference(hvd, fw):
 
 @pytest.mark.engines("shm")
 def test_the_engine_works_in_xlas_own_buffers(hvd):
-    from hvdbind.xla.buffers import Operands
+    from hvdbind.xla.ffi import Operands
 
     own, function = jnp.ones(1 << 18), jax.jit(hvd.allreduce)
     with mock.patch.object(Operands, "address", autospec=True, side_effect=Operands.address) as spy:

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from harness.inputs import everyone, total
 from harness.sharding import in_a_group
-from hvdbind.torch.distributed.outputs import fill_parts
+from hvdbind.torch.distributed.work import fill_parts
 
 pytestmark = pytest.mark.min_ranks(2)
 

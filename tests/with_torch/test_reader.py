@@ -22,7 +22,7 @@ def plain(factor):
 
 
 def test_the_records_of_this_torch_are_understood(hvd):
-    from hvdbind.torch.reader import READER
+    from hvdbind.torch.adapter import READER
 
     assert READER is not None
 

@@ -30,9 +30,9 @@ from hvdbind.contract.ops import (
     SCATTER,
     SEND,
     Reduction,
+    name_ranks,
     rows_of_each,
 )
-from hvdbind.contract.ranks import name_ranks
 from hvdbind.engines.native import wording
 from hvdbind.engines.native.gpu_watchdog import Watchdog
 from hvdbind.engines.native.plans import Description, read_header

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Callable
 
 from hvdbind.bootstrap import settings
 from hvdbind.contract.errors import HorovodInternalError
-from hvdbind.contract.ranks import lowest, mask_of, name_ranks
+from hvdbind.contract.ops import lowest, mask_of, name_ranks
 from hvdbind.engines.native.stalls import Ages, Wait
 from hvdbind.engines.native.wording import Wording, needs_rank
 from hvdbind.transports.nccl import Event, StreamOrder

@@ -23,9 +23,9 @@ from hvdbind.contract.ops import (
     Average,
     Reduction,
     Sum,
+    mask_of,
     scattered_rows,
 )
-from hvdbind.contract.ranks import mask_of
 
 ANY_ROWS = -1  # stands for the first dimension where that may differ
 

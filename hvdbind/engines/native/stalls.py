@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Callable, NamedTuple
 from hvdbind.bootstrap import stall_clock
 from hvdbind.bootstrap.settings import StallLimits
 from hvdbind.contract.errors import HorovodInternalError
-from hvdbind.contract.ranks import lowest, mask_of, name_mask, name_ranks, ranks_in
+from hvdbind.contract.ops import lowest, mask_of, name_mask, name_ranks, ranks_in
 from hvdbind.engines.native import wording
 
 if TYPE_CHECKING:

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from hvdbind.contract.errors import HorovodInternalError
-from hvdbind.contract.ops import OP_NAMES
-from hvdbind.contract.ranks import name_mask
+from hvdbind.contract.ops import OP_NAMES, name_mask
 from hvdbind.control.links import DEAD_LINK
 from hvdbind.engines.native.plans import ANY_ROWS, Signature
 

@@ -19,6 +19,7 @@ from hvdbind.keras import (
     load_model,
     reducescatter,
 )
+from hvdbind.keras.optimizer import distribute as distribute
 from hvdbind.tensorflow.keras import callbacks, elastic
 
 __all__ = [

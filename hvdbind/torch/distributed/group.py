@@ -22,8 +22,16 @@ from hvdbind.contract.engine import RESULT_ROWS, UNREGISTERED, Members
 from hvdbind.contract.framework import Framework
 from hvdbind.torch import dynamo
 from hvdbind.torch.adapter import TORCH
-from hvdbind.torch.distributed.outputs import Into, check_received, fill, fill_parts, is_part
-from hvdbind.torch.distributed.work import Store, Work, dist
+from hvdbind.torch.distributed.work import (
+    Into,
+    Store,
+    Work,
+    check_received,
+    dist,
+    fill,
+    fill_parts,
+    is_part,
+)
 
 BACKEND = "hvdbind"
 DEVICES = ["cpu", "cuda"]

@@ -1,4 +1,4 @@
-"""One of our handles as torch's Work."""
+"""One of our handles as torch's Work, which fills the outputs that its caller has brought."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import cached_property
+from math import prod
 from typing import Any, Callable, cast
 
 import torch
 from torch import Tensor
 
 from hvdbind.contract.engine import Handle, NotifyingHandle
+from hvdbind.contract.framework import Extent, Shape
+from hvdbind.torch.adapter import TORCH, Torch
 from hvdbind.torch.dynamo import eager_only
 from hvdbind.training.rules import overlap_pays
 
@@ -97,3 +101,59 @@ class Work(dist.Work):
             future.set_exception(error)
         else:
             future.set_result(outputs)
+
+
+# torch.distributed's callers bring their own outputs, where the engine returns new tensors.
+
+
+class Into(Torch):
+    """An adapter for one op, whose results go straight into the outputs where those fit."""
+
+    __hash__ = None  # type: ignore[assignment]  # so that no cache keeps a plan that holds it
+    reader = None  # which would allocate by itself
+
+    def __init__(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        """An output that overlaps one of `inputs` would overwrite what has yet to be sent."""
+        self._outputs, self._inputs = iter(outputs), inputs
+
+    def allocate(self, like: Tensor, shape: Shape) -> Tensor:
+        output = next(self._outputs)
+        fits = output.dtype == like.dtype and output.numel() == prod(shape)
+        if fits and output.is_cpu and output.is_contiguous() and not self._is_read(output):
+            return output.data.view(shape)
+        return TORCH.allocate(like, shape)
+
+    def _is_read(self, output: Tensor) -> bool:
+        start, end = TORCH.extent(output)
+        return any(start < read.end and read.start < end for read in self._input_extents)
+
+    @cached_property
+    def _input_extents(self) -> list[Extent]:
+        return list(map(TORCH.extent, self._inputs))
+
+
+def is_part(tensor: Tensor, whole: Tensor, index: int) -> bool:
+    """Whether an allgather into `whole` would put member `index`'s tensor where it is already."""
+    return tensor.is_contiguous() and tensor.data_ptr() == whole.data_ptr() + index * tensor.nbytes
+
+
+def fill(outputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    """Like torch's own backends, it writes unseen by autograd."""
+    for output, result in zip(outputs, results):
+        if (output.numel(), output.dtype) != (result.numel(), result.dtype):
+            raise ValueError(
+                f"The output is {output.dtype} of shape {list(output.shape)}, but the result is "
+                f"{result.dtype} of shape {list(result.shape)}."
+            )
+        if output.data_ptr() != result.data_ptr():
+            output.data.copy_(result.reshape(output.shape))
+
+
+def fill_parts(outputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    """From one result, which has an equal part for each output."""
+    fill(outputs, results[0].tensor_split(len(outputs)) if outputs else ())
+
+
+def check_received(expected: Sequence[int], received: Tensor) -> None:
+    if received.tolist() != list(expected):
+        raise ValueError(f"The ranks have sent {received.tolist()}, where {expected} was expected.")

@@ -7,19 +7,23 @@ which its program has built for it, perhaps from its rank.
 
 from __future__ import annotations
 
+import pickle
+import random
 from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.utils.hooks import RemovableHandle
 
 from hvdbind.common.basics import rank
-from hvdbind.torch.elastic import parts
+from hvdbind.common.snapshots import SCALARS, contents, is_plain_object, members, refill
+from hvdbind.torch.adapter import is_expanded
 from hvdbind.torch.mpi_ops import allgather_object
-from hvdbind.torch.plain_data import ABOUT_THE_RANK, is_data
-from hvdbind.torch.snapshots import LiveTensors
-from hvdbind.training.snapshots import SCALARS, is_plain_object, members
+from hvdbind.torch.snapshots import ABOUT_THE_RANK, GENERATORS, LiveTensors, is_data
 
 _ROOT = "<model>"  # the start of each path
 
@@ -67,7 +71,7 @@ class Attributes:
 
     def restore(self) -> None:
         for _, part, held in self._copies:
-            parts.write(part, held)
+            write(part, held)
 
     def note_changes(self) -> None:
         """Takes new copies, and counts whatever differs from the old ones as training's work."""
@@ -96,7 +100,7 @@ class Attributes:
         buffers, changes = live.share((self._buffers(common), own))
         for path, values in buffers.items() if is_first or is_behind else ():
             if self._first[path].shape == values.shape:  # or it is a cache of another length
-                parts.write(self._first[path], values)
+                write(self._first[path], values)
         for path, change in changes.items() if is_behind else ():
             _apply(self._first[path], change)
         self._copies = self._read()  # so that what a reset callback has set counts as no change
@@ -122,7 +126,7 @@ class Attributes:
         live, copies = self._live(), {}
 
         def take(path: str, part: Any) -> None:
-            held = parts.read(part, before.get(id(part)))
+            held = read(part, before.get(id(part)))
             copies[id(part)] = _Copy(path, part, held)
             visit_members(path, held)
 
@@ -149,7 +153,7 @@ class Attributes:
     def _changes(self, paths: set[str], live: LiveTensors) -> dict[str, _Change]:
         changes = {}
         for path in sorted(paths & self._changed.keys()):
-            held, names = parts.read(self._first[path]), self._changed[path]
+            held, names = read(self._first[path]), self._changed[path]
             if isinstance(self._first[path], Module) or (names and isinstance(held, dict)):
                 changes[path] = _change_by_name(held, names, live)
             elif is_data(held, live, set()):
@@ -163,7 +167,7 @@ def _is_lazy(module: Any) -> bool:
 
 
 def _is_part(value: Any, live: LiveTensors) -> bool:
-    if parts.has_own_values(value):
+    if has_own_values(value):
         return not live.shares_memory(value)
     if isinstance(value, (list, dict, deque, set)):
         return True
@@ -174,7 +178,7 @@ def _differences(old: Any, new: Any) -> set[Any]:
     """The names whose values differ, or none for a part that does not hold things by name."""
     if not (isinstance(new, dict) and all(type(name) is str for name in (*old, *new))):
         return set()
-    kept = {name for name in old.keys() & new.keys() if parts.is_same(old[name], new[name])}
+    kept = {name for name in old.keys() & new.keys() if is_same(old[name], new[name])}
     return {*old, *new} - kept
 
 
@@ -190,10 +194,150 @@ def _change_by_name(held: dict[str, Any], names: set[str], live: LiveTensors) ->
 
 def _apply(part: Any, change: _Change) -> None:
     if change.names:
-        own = parts.read(part)
+        own = read(part)
         kept = {name: value for name, value in own.items() if name not in change.names}
-        parts.write(part, {**kept, **change.held})
+        write(part, {**kept, **change.held})
     elif isinstance(part, np.ndarray) and part.shape != change.held.shape:
         return  # an array does not grow in place, so the program has sized it for this rank
     elif change.held is not None:
-        parts.write(part, change.held)
+        write(part, change.held)
+
+
+# Copies what one mutable object holds, and puts that back into the same object.
+#
+# A container's copy is shallow, since each object within it is a part with a copy of its own. So
+# whatever was an alias or a view at a commit is one again after a rollback.
+
+BUFFER = "buffer "  # before the name of one that is not persistent, among a module's attributes
+
+_OF_EVERY_MODULE = frozenset(vars(Module()))
+
+
+def has_own_values(value: Any) -> bool:
+    """Whether it is a tensor, an array or a generator, of a kind that can be written in place."""
+    if type(value) is Tensor:
+        is_odd = value.is_quantized or value.is_nested or value.is_meta
+        return value.layout in (torch.strided, torch.sparse_coo) and not is_odd
+    if type(value) is np.ndarray:
+        return value.flags.writeable and not value.dtype.hasobject
+    return type(value) in GENERATORS
+
+
+def read(part: Any, before: Any = None) -> Any:
+    """Returns the copy from `before` if that is still true, so a constant is copied only once."""
+    if isinstance(part, (Tensor, np.ndarray)):
+        if before is not None and _has_values(part, before):
+            return before
+        return part.detach().clone() if isinstance(part, Tensor) else part.copy()
+    now = _held_by(part)
+    return before if before is not None and _are_same(now, before) else now
+
+
+def write(part: Any, held: Any) -> None:
+    if isinstance(part, (Tensor, np.ndarray)):
+        if not _has_values(part, held):
+            _write_values(part, held)
+    elif _are_same(_held_by(part), held):
+        return
+    elif isinstance(part, Module):
+        _write_attributes(part, held)
+    elif isinstance(part, GENERATORS):
+        _write_generator(part, pickle.loads(held))
+    elif isinstance(part, (deque, set)):
+        part.clear()
+        part.extend(held) if isinstance(part, deque) else part.update(held)
+    else:
+        refill(part, held)
+
+
+def is_same(one: Any, other: Any) -> bool:
+    return one is other or (type(one) is type(other) and type(one) in SCALARS and one == other)
+
+
+def _are_same(one: Any, other: Any) -> bool:
+    if isinstance(one, dict):
+        return _are_same([*one, *one.values()], [*other, *other.values()])
+    if isinstance(one, list):
+        return len(one) == len(other) and all(map(is_same, one, other))
+    return is_same(one, other)
+
+
+def _held_by(part: Any) -> Any:
+    if isinstance(part, Module):
+        return _attributes(part)
+    if isinstance(part, GENERATORS):
+        return pickle.dumps(_generator_state(part))
+    return list(part) if isinstance(part, (deque, set)) else contents(part)
+
+
+def _attributes(module: Module) -> dict[str, Any]:
+    """A rollback leaves hooks in place, and so their handles too."""
+    found = {
+        name: value
+        for name, value in vars(module).items()
+        if name not in _OF_EVERY_MODULE and not isinstance(value, RemovableHandle)
+    }
+    for name in sorted(getattr(module, "_non_persistent_buffers_set", ())):
+        if name in module._buffers:
+            found[BUFFER + name] = module._buffers[name]
+    return found
+
+
+def _write_attributes(module: Module, held: dict[str, Any]) -> None:
+    for name in _attributes(module).keys() - held.keys():
+        if name.startswith(BUFFER):
+            delattr(module, name.removeprefix(BUFFER))
+        else:
+            del vars(module)[name]
+    for name, value in held.items():
+        if name.startswith(BUFFER):
+            module.register_buffer(name.removeprefix(BUFFER), value, persistent=False)
+        elif not isinstance(vars(module).get(name), RemovableHandle):
+            vars(module)[name] = value
+
+
+def _has_values(part: Any, values: Any) -> bool:
+    """It compares them all, since version counters miss edits through `.data` and NumPy."""
+    if (part.shape, part.dtype) != (values.shape, values.dtype):
+        return False
+    if isinstance(part, np.ndarray):
+        return np.array_equal(part, values)
+    if part.device != values.device:
+        return False
+    if part.is_sparse:
+        same_places = torch.equal(part._indices(), values._indices())
+        return same_places and torch.equal(part._values(), values._values())
+    return torch.equal(part, values)
+
+
+def _write_values(part: Any, values: Any) -> None:
+    if isinstance(part, np.ndarray):
+        if part.shape != values.shape:
+            part.resize(values.shape, refcheck=False)
+        part[...] = values
+        return
+    with torch.inference_mode(part.is_inference()):
+        fits = (part.shape, part.dtype) == (values.shape, values.dtype)
+        if fits and not part.is_sparse and not is_expanded(part):
+            part.detach().copy_(values)
+        else:
+            part.data = values.clone()
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _write_generator(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.from_numpy(state))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy, deepcopy
 from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import unserializable_hook
 
 from hvdbind.common.basics import rank
 from hvdbind.common.process_sets import global_process_set
 from hvdbind.contract.ops import Average, Sum
-from hvdbind.torch import grads, placeholders
-from hvdbind.torch.elastic import module_state
+from hvdbind.torch import gradients
 from hvdbind.torch.elastic.attributes import Attributes
 from hvdbind.torch.elastic.sampler import ElasticSampler
-from hvdbind.torch.functions import broadcast_optimizer_state, broadcast_tensors
+from hvdbind.torch.functions import EXTRA_STATE, broadcast_optimizer_state, broadcast_tensors
 from hvdbind.torch.mpi_ops import allreduce, broadcast_object, grouped_allreduce
-from hvdbind.torch.optimizer import steps_of
+from hvdbind.torch.optimizer import nested_optimizers, steps_of
 from hvdbind.torch.optimizer_state import WholeState
-from hvdbind.torch.owners import EXTRA_STATE
 from hvdbind.torch.parameters import parameters_of, shape_of
 from hvdbind.torch.snapshots import LiveTensors
-from hvdbind.torch.wrappers import nested_optimizers
 
 
 def _nothing_live() -> LiveTensors:
@@ -136,7 +134,7 @@ class ModelStateHandler(StateDictHandler):
     def save(self) -> None:
         self._attributes = self._attributes or Attributes(self.value)
         self._attributes.save()
-        self._flags = module_state.read_flags(self.value)
+        self._flags = read_flags(self.value)
         state = self.value.state_dict()
         self._lazy = [name for name, value in state.items() if is_lazy(value)]
         state.update(dict.fromkeys(self._lazy))  # which have no values to copy
@@ -144,14 +142,14 @@ class ModelStateHandler(StateDictHandler):
 
     def restore(self) -> None:
         extras = {name: value for name, value in self._saved.items() if name.endswith(EXTRA_STATE)}
-        module_state.fit_shapes(self.value, _shapes(self._saved))
+        fit_shapes(self.value, _shapes(self._saved))
         self.value.load_state_dict(self._with_lazy_values())
         self._saved.update(deepcopy(extras))  # the module may have kept those
         for parameter in self.value.parameters():
             parameter.grad = None  # those of the step that failed
         if self._attributes:
             self._attributes.restore()
-            module_state.write_flags(self.value, self._flags)
+            write_flags(self.value, self._flags)
 
     def note_changes(self) -> None:
         if self._attributes:
@@ -162,17 +160,17 @@ class ModelStateHandler(StateDictHandler):
             self.save()
         assert self._attributes
         is_behind = self._attributes.sync()
-        module_state.fit_shapes(self.value, broadcast_object(_shapes(self.value.state_dict())))
+        fit_shapes(self.value, broadcast_object(_shapes(self.value.state_dict())))
         state = self.value.state_dict()
         tensors = {n: v for n, v in state.items() if _is_tensor(n, v)}
         broadcast_tensors(list(tensors.items()), 0, global_process_set)
         others = {name: value for name, value in state.items() if name not in tensors}
         live = LiveTensors(dict(self.value.named_parameters()))
-        others, flags = live.share((others, module_state.read_flags(self.value)))
+        others, flags = live.share((others, read_flags(self.value)))
         if rank():
             state.update(others)
             self.value.load_state_dict(state)  # a hook may have given copies of the tensors
-            module_state.write_flags(self.value, flags, even_evaluation=is_behind)
+            write_flags(self.value, flags, even_evaluation=is_behind)
 
     def _with_lazy_values(self) -> Any:
         """A module that has first run since the commit cannot be lazy again, so it starts anew."""
@@ -223,11 +221,11 @@ class OptimizerStateHandler(StateDictHandler):
             return
         parameters = parameters_of(self.value.param_groups)
         is_under_way = steps.is_under_way
-        own = [is_under_way and placeholders.real_gradient(p) is not None for p in parameters]
+        own = [is_under_way and gradients.real_gradient(p) is not None for p in parameters]
         flags = torch.tensor([*own, steps.awaits_its_step], dtype=torch.int32, device="cpu")
         counts = allreduce(flags, name="half step", op=Sum, process_set=process_set)
         if used := counts[:-1].nonzero().flatten().tolist():
-            sums = [grads.dense_gradient(parameters[index]).detach() for index in used]
+            sums = [gradients.dense_gradient(parameters[index]).detach() for index in used]
             means = grouped_allreduce(sums, name="half sums", op=Average, process_set=process_set)
             self._half_step = _HalfStep(dict(zip(used, means)), bool(counts[-1]))
 
@@ -297,3 +295,40 @@ def _drop_at_the_next_pass(parameters: list[Tensor]) -> None:
 
     parameters = [parameter for parameter in parameters if parameter.requires_grad]
     hooks = [parameter.register_hook(unserializable_hook(drop)) for parameter in parameters]
+
+
+# A model's flags and the shapes of its tensors, which `load_state_dict` does not set.
+
+
+class Flags(NamedTuple):
+    """By the names of the modules and parameters."""
+
+    training: dict[str, bool]
+    requires_grad: dict[str, bool]
+
+
+def read_flags(model: Module) -> Flags:
+    return Flags(
+        {name: module.training for name, module in model.named_modules()},
+        {name: parameter.requires_grad for name, parameter in model.named_parameters()},
+    )
+
+
+def write_flags(model: Module, flags: Flags, even_evaluation: bool = False) -> None:
+    # After a commit during evaluation, the program's own `train()` would be skipped on its return.
+    for name, module in model.named_modules() if flags.training[""] or even_evaluation else ():
+        module.training = flags.training.get(name, module.training)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = flags.requires_grad.get(name, parameter.requires_grad)
+
+
+def fit_shapes(model: Module, shapes: Mapping[str, Any]) -> None:
+    """Materialises lazy tensors, and resizes buffers such as a queue, ahead of a load."""
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if (shape := shapes.get(name)) is None:
+            continue
+        if is_lazy(tensor):
+            tensor.materialize(shape)
+        elif tensor.shape != shape and not isinstance(tensor, torch.nn.Parameter):
+            path, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(path), attribute, tensor.new_empty(shape))

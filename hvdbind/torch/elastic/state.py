@@ -10,6 +10,8 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader
 
 from hvdbind.common.basics import rank
+from hvdbind.common.elastic import ObjectState
+from hvdbind.common.snapshots import instances, trace
 from hvdbind.contract.errors import HostsUpdatedInterrupt
 from hvdbind.contract.ops import Sum
 from hvdbind.torch.elastic.handlers import GeneratorHandler, LoaderHandler, ParameterHandler
@@ -19,13 +21,10 @@ from hvdbind.torch.elastic.handlers import SamplerStateHandler as SamplerStateHa
 from hvdbind.torch.elastic.handlers import StateDictHandler as StateDictHandler
 from hvdbind.torch.elastic.handlers import StateHandler as StateHandler
 from hvdbind.torch.elastic.sampler import ElasticSampler
-from hvdbind.torch.instances import instances
 from hvdbind.torch.mpi_ops import allgather_object, allreduce, broadcast_object
+from hvdbind.torch.optimizer import is_optimizer, nested_optimizers
 from hvdbind.torch.parameters import parameters_of
 from hvdbind.torch.snapshots import LiveTensors
-from hvdbind.torch.wrappers import is_optimizer, nested_optimizers
-from hvdbind.training.elastic import ObjectState
-from hvdbind.training.snapshots import trace
 
 _SCALER: type = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
 

@@ -1,4 +1,4 @@
-"""`horovod.common.util`"""
+"""`horovod.common.util`, whose helpers clients import."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from hvdbind.common import HorovodVersionMismatchError, check_extension
 from hvdbind.common.extension import parse_version
 from hvdbind.common.validation import resolve_op
 from hvdbind.training.buckets import split_list
+
+# `horovod.common.util`
 
 __all__ = [
     "EXTENSIONS",

@@ -1,14 +1,48 @@
-"""Finds an optimizer's state, which each of Keras's three kinds of optimizer keeps in its own way.
-
-The kinds are Keras 3's, Keras 2's, and the legacy ones of Keras 2, which resemble TF1's.
-"""
+"""Reads, writes and finds variables in Keras 3, and in Keras 2 under TF1 too."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from hvdbind.keras.distribution import is_keras_3
+from hvdbind.keras.library import keras
+
+_IS_KERAS_2 = hasattr(keras.backend, "set_value")
+
+
+def read(variable: Any) -> Any:
+    return (
+        keras.backend.get_value(variable) if _IS_KERAS_2 else keras.ops.convert_to_numpy(variable)
+    )
+
+
+def copy_of(variable: Any) -> Any:
+    """What `read` gives may share the variable's memory."""
+    value = read(variable)
+    return np.array(value, object if isinstance(value, bytes) else None)
+
+
+def write(variable: Any, value: Any) -> None:
+    if _IS_KERAS_2:
+        keras.backend.set_value(variable, value)
+    else:
+        variable.assign(value)
+
+
+def steps_per_execution(model: Any) -> int:
+    """Keras 2 holds it in a variable."""
+    steps = getattr(model, "_steps_per_execution", None)
+    if steps is None:
+        steps = getattr(model, "steps_per_execution", None) or 1
+    return int(steps.numpy() if hasattr(steps, "numpy") else steps)
+
+
+# Finds an optimizer's state, which each of Keras's three kinds of optimizer keeps in its own way.
+#
+# The kinds are Keras 3's, Keras 2's, and the legacy ones of Keras 2, which resemble TF1's.
 
 ELSEWHERE = -1  # the position of a variable that is not in the list
 

@@ -1,8 +1,10 @@
-"""`horovod.tensorflow.util`"""
+"""`horovod.tensorflow.util`, whose helpers clients import."""
 
 from typing import Any
 
 import tensorflow as tf
+
+# `horovod.tensorflow.util`
 
 
 def _executing_eagerly() -> bool:

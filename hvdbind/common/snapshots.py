@@ -6,13 +6,14 @@ live object is pickled as its name, which means the same on every rank.
 
 from __future__ import annotations
 
+import gc
 import io
 import pickle
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 from types import FunctionType, SimpleNamespace
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
 import cloudpickle
 
@@ -149,3 +150,18 @@ def refill(holder: Any, held: Any) -> None:
         mapping = holder if isinstance(holder, dict) else vars(holder)
         mapping.clear()
         mapping.update(held)
+
+
+# Finds the program's objects that a call concerns but was not given, such as a tensor's module.
+#
+# The search takes some 100 ms, so it is only for rare events: an error, a broadcast or a rollback.
+
+T = TypeVar("T")
+
+
+def instances(kind: type[T]) -> list[T]:
+    """It misses objects that were made before a call to `gc.freeze`."""
+    everything = gc.get_objects()
+    # By their types, since `isinstance` would run the code of proxies and lazy modules.
+    kinds = {found for found in set(map(type, everything)) if issubclass(found, kind)}
+    return [found for found in everything if type(found) in kinds]
