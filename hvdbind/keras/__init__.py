@@ -16,12 +16,12 @@ from hvdbind.keras.functions import (
     load_model,
     reducescatter,
 )
-from hvdbind.keras.hooks import adapt_keras as _adapt_keras
 from hvdbind.keras.library import backend as _backend
 from hvdbind.keras.library import keras as _keras
 from hvdbind.keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer
+from hvdbind.keras.patches import patch_keras as _patch_keras
 
-_adapt_keras(_keras)  # already, as this process may unpickle a distributed model
+_patch_keras(_keras)  # already, as this process may unpickle a distributed model
 
 Compression = _backend.hvd.Compression
 

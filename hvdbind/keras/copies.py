@@ -1,24 +1,25 @@
-"""Keeps the optimizer of a copied, cloned or pickled model distributed.
+"""What a copy or a file of a model carries, so that it never trains alone on each rank.
 
-Keras copies by saving and loading, which gives a plain optimizer. So a copy also gets a recipe for
+Keras copies by saving and loading, which gives a plain optimizer. So a copy gets a recipe for
 wrapping it again. That is plain bytes in an attribute, and a pickle still opens without hvdbind.
+A file gets a mark where Keras ignores one, which passes to the optimizer that is made from it.
 """
 
 from __future__ import annotations
 
-import functools
-import operator
 import pickle
 from typing import Any
 
 import cloudpickle
 
+from hvdbind.common import job
 from hvdbind.common.process_sets import restore_set, store_set
-from hvdbind.keras.distribution import distribution_of, is_keras_3
-from hvdbind.keras.wrapping import Method, wrap
+from hvdbind.keras.distribution import distribution_of
+from hvdbind.keras.wrapping import wrap
 from hvdbind.training.rules import GradientRule, Options
 
-_RECIPE = "_hvdbind_recipe"
+RECIPE = "_hvdbind_recipe"
+MARK = "hvdbind_distributed"
 
 
 def _parts(owner: Any) -> tuple[Any, list[Any]]:
@@ -28,7 +29,7 @@ def _parts(owner: Any) -> tuple[Any, list[Any]]:
     return getattr(owner, "optimizer", None), list(owner.weights) if owner.built else []
 
 
-def _recipe_of(owner: Any) -> bytes | None:
+def recipe_of(owner: Any) -> bytes | None:
     resume(owner)
     if not (distribution := distribution_of(getattr(owner, "optimizer", owner))):
         return None
@@ -42,7 +43,7 @@ def _recipe_of(owner: Any) -> bytes | None:
     return bytes(cloudpickle.dumps(({**options._asdict(), "rule": rule, "groups": groups}, local)))
 
 
-def _follow(owner: Any, recipe: bytes | None) -> None:
+def follow(owner: Any, recipe: bytes | None) -> None:
     if not recipe:
         return
     optimizer, weights = _parts(owner)
@@ -63,109 +64,38 @@ def _follow(owner: Any, recipe: bytes | None) -> None:
 def resume(owner: Any) -> None:
     """Follows a recipe that a pickle has left in an attribute."""
     for holder in (owner, getattr(owner, "optimizer", None)):
-        _follow(owner, getattr(holder, "__dict__", {}).pop(_RECIPE, None))
+        follow(owner, getattr(holder, "__dict__", {}).pop(RECIPE, None))
 
 
-@functools.cache
-def keep_distributed(keras: Any) -> None:
-    model = keras.Model
-    if is_keras_3(keras.optimizers.Optimizer):
-        for base in (model, keras.optimizers.Optimizer):
-            if base.__reduce__ is not object.__reduce__:  # the first releases copy the attributes
-                base.__reduce__ = _reducing_with_state(base.__reduce__)
-                base.__setstate__ = _setting_state(getattr(base, "__setstate__", None))
-    else:
-        model.__reduce__ = _reducing_with_attribute(model.__reduce__)
-        model.__deepcopy__ = _deep_copying(model.__deepcopy__)
-    model.get_compile_config = _getting_config(model.get_compile_config)
-    model.compile_from_config = _compiling(model.compile_from_config)
+def refuse_training_alone(model: Any) -> None:
+    has_peers = job.running and job.running.place.size > 1 and not job.running.inherited
+    if has_peers and _was_distributed(getattr(model, "optimizer", None)):
+        raise ValueError(
+            "This model was saved with a DistributedOptimizer, but Keras's load_model gave it a "
+            "plain one, so each rank would train alone. Open it with hvd.load_model, or call "
+            "hvd.DistributedOptimizer(model.optimizer). To train alone, compile it with a new "
+            "optimizer."
+        )
 
 
-def _reducing_with_state(own: Method) -> Method:
-    @functools.wraps(own)
-    def reduce(self: Any) -> Any:
-        if not (recipe := _recipe_of(self)):
-            return own(self)
-        load, arguments = own(self)
-        base = getattr(self, "_hvdbind_base", type(self))  # a pickle cannot name our subclass
-        return getattr(base, load.__name__), arguments, {_RECIPE: recipe}
-
-    return reduce
+def _was_distributed(optimizer: Any) -> bool:
+    holders = optimizer, getattr(optimizer, "inner_optimizer", None)
+    return any(getattr(holder, "__dict__", {}).get(MARK) for holder in holders)
 
 
-def _setting_state(own: Method | None) -> Method:
-    def set_state(self: Any, state: dict[str, Any]) -> None:
-        if _RECIPE in state:
-            _follow(self, state[_RECIPE])
-        elif own:
-            own(self, state)
-        else:
-            vars(self).update(state)
-
-    return set_state
+def deserves_mark(model: Any) -> bool:
+    optimizer = getattr(model, "optimizer", None)
+    return bool(distribution_of(optimizer)) or _was_distributed(optimizer)
 
 
-class _Call:
-    """Unpickles as the result of a call."""
-
-    def __init__(self, function: Method, *arguments: Any) -> None:
-        self._call = function, arguments
-
-    def __reduce__(self) -> Any:
-        return self._call
+def mark(optimizer: Any) -> None:
+    if hasattr(optimizer, "apply_gradients"):
+        vars(optimizer)[MARK] = True
 
 
-def _reducing_with_attribute(own: Method) -> Method:
-    """Keras 2 would take a state for all of the model's attributes."""
-
-    @functools.wraps(own)
-    def reduce(self: Any) -> Any:
-        if not (self.built and (recipe := _recipe_of(self))):
-            return own(self)
-        load, arguments = own(self)
-        model = _Call(load, *arguments)
-        marking = _Call(setattr, _Call(getattr, model, "optimizer"), _RECIPE, recipe)
-        return operator.getitem, ((model, marking), 0)
-
-    return reduce
-
-
-def _deep_copying(own: Method) -> Method:
-    @functools.wraps(own)
-    def deep_copy(self: Any, memo: dict[int, Any]) -> Any:
-        copied = own(self, memo)
-        _follow(copied, _recipe_of(self))
-        return copied
-
-    return deep_copy
-
-
-class _CompileConfig(dict[str, Any]):
-    """`clone_model` passes it on as it is. A file gets only its items."""
-
-    model: Any
-
-    def __reduce__(self) -> Any:
-        return dict, (dict(self),)
-
-
-def _getting_config(own: Method) -> Method:
-    @functools.wraps(own)
-    def get_compile_config(self: Any) -> Any:
-        config = own(self)
-        if config and distribution_of(getattr(self, "optimizer", None)):
-            config = _CompileConfig(config)
-            config.model = self
-        return config
-
-    return get_compile_config
-
-
-def _compiling(own: Method) -> Method:
-    @functools.wraps(own)
-    def compile_from_config(self: Any, config: Any) -> None:
-        own(self, config)
-        if isinstance(config, _CompileConfig):
-            _follow(self, _recipe_of(config.model))
-
-    return compile_from_config
+def is_marked(saved: Any) -> bool:
+    """Files of 0.1 have no mark, but name a private module, which Keras's own never do."""
+    if not isinstance(saved, dict):
+        return False
+    is_private = str(saved.get("module")).startswith(("keras.src.optim", "tf_keras.src.optim"))
+    return MARK in saved or is_private or is_marked(saved.get("config", {}).get("inner_optimizer"))

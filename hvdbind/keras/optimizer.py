@@ -7,7 +7,7 @@ from typing import Any
 from hvdbind.common.compression import NoneCompressor
 from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.contract.ops import Average, Sum
-from hvdbind.keras import hooks
+from hvdbind.keras import patches
 from hvdbind.keras.library import package_of
 from hvdbind.keras.wrapping import wrap
 from hvdbind.training.rules import GradientRule, Options, check_passes, resolve_groups, weights_of
@@ -89,5 +89,5 @@ def distribute(optimizer: Any, options: Options) -> Any:
     if "_hvdbind" in vars(optimizer):  # as in Horovod, one optimizer can serve as a model for two
         optimizer = type(optimizer).from_config(optimizer.get_config())
     wrap(optimizer, options)
-    hooks.adapt_keras(keras)
+    patches.patch_keras(keras)
     return optimizer

@@ -30,10 +30,10 @@ def with_xla_on_tensorflow(hvd):
 @contextmanager
 def observing():
     """Gives the warnings about jit_compile, and a mock that counts XLA's calls of hvdbind."""
-    from hvdbind.keras import hooks
+    from hvdbind.keras import patches
     from hvdbind.xla import ffi
 
-    hooks._warn_once.cache_clear()
+    patches._warn_once.cache_clear()
     counting, messages = mock.patch.object(ffi, "handler_of", wraps=ffi.handler_of), []
     with warnings.catch_warnings(record=True) as caught, counting as calls, checking("error"):
         warnings.simplefilter("always")
