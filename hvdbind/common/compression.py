@@ -37,9 +37,12 @@ class NoneCompressor(Compressor):
 
 
 def casting_compressor(
-    name: str, dtype: Any, is_float: Callable[[Tensor], bool], cast: Callable[[Tensor, Any], Tensor]
+    path: str, dtype: Any, is_float: Callable[[Tensor], bool], cast: Callable[[Tensor, Any], Tensor]
 ) -> type[Compressor]:
-    """A compressor that sends floats as `dtype` and leaves everything else alone."""
+    """A compressor that sends floats as `dtype` and leaves everything else alone.
+
+    `path` is the module and the name under which the caller keeps it, for a pickle to find it by.
+    """
 
     class Casting(Compressor):
         @staticmethod
@@ -50,6 +53,7 @@ def casting_compressor(
         def decompress(tensor: Tensor, ctx: Any) -> Tensor:
             return tensor if ctx is None else cast(tensor, ctx)
 
+    Casting.__module__, _, name = path.rpartition(".")
     Casting.__name__ = Casting.__qualname__ = name
     return Casting
 

@@ -5,7 +5,9 @@ import jax.numpy as jnp
 from hvdbind.common.compression import NoneCompressor, casting_compressor
 
 FP16Compressor, BF16Compressor = (
-    casting_compressor(name, dtype, lambda a: jnp.issubdtype(a.dtype, jnp.floating), jnp.astype)
+    casting_compressor(
+        f"{__name__}.{name}", dtype, lambda a: jnp.issubdtype(a.dtype, jnp.floating), jnp.astype
+    )
     for name, dtype in [("FP16Compressor", jnp.float16), ("BF16Compressor", jnp.bfloat16)]
 )
 

@@ -7,7 +7,7 @@ from hvdbind.common.compression import Compressor, NoneCompressor, casting_compr
 __all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 
 FP16Compressor = casting_compressor(
-    "FP16Compressor",
+    f"{__name__}.FP16Compressor",
     np.float16,
     lambda array: np.dtype(array.dtype).kind == "f",
     lambda array, dtype: array.astype(dtype, copy=False),

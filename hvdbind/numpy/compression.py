@@ -4,11 +4,13 @@ import numpy as np
 
 from hvdbind.common.compression import NoneCompressor, casting_compressor
 
+FP16Compressor = casting_compressor(
+    f"{__name__}.FP16Compressor", np.float16, lambda a: a.dtype.kind == "f", np.asarray
+)
+
 
 class Compression:
     """The choices for a `compression` argument."""
 
     none = NoneCompressor
-    fp16 = casting_compressor(
-        "FP16Compressor", np.float16, lambda a: a.dtype.kind == "f", np.asarray
-    )
+    fp16 = FP16Compressor

@@ -7,7 +7,9 @@ from hvdbind.common.compression import Compressor, NoneCompressor, casting_compr
 __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 
 FP16Compressor, BF16Compressor = (
-    casting_compressor(name, dtype, lambda tensor: tf.as_dtype(tensor.dtype).is_floating, tf.cast)
+    casting_compressor(
+        f"{__name__}.{name}", dtype, lambda tensor: tf.as_dtype(tensor.dtype).is_floating, tf.cast
+    )
     for name, dtype in [("FP16Compressor", tf.float16), ("BF16Compressor", tf.bfloat16)]
 )
 

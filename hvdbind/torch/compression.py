@@ -7,7 +7,7 @@ from hvdbind.common.compression import Compressor, NoneCompressor, casting_compr
 __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 
 FP16Compressor, BF16Compressor = (
-    casting_compressor(name, dtype, torch.is_floating_point, torch.Tensor.to)
+    casting_compressor(f"{__name__}.{name}", dtype, torch.is_floating_point, torch.Tensor.to)
     for name, dtype in [("FP16Compressor", torch.float16), ("BF16Compressor", torch.bfloat16)]
 )
 

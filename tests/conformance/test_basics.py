@@ -1,6 +1,7 @@
 """Questions about the job, and arguments that make no sense."""
 
 import importlib.util
+import pickle
 import socket
 import time
 from pathlib import Path
@@ -85,3 +86,9 @@ def test_local_rank_zero_goes_first(hvd):
 def test_every_public_function_and_class_has_a_docstring(hvd):
     exported = {name: getattr(hvd, name) for name in hvd.__all__}
     assert not [name for name, value in exported.items() if callable(value) and not value.__doc__]
+
+
+def test_a_compressor_can_be_pickled_as_part_of_an_optimizer(hvd):
+    choices = [each for each in vars(hvd.Compression).values() if isinstance(each, type)]
+    assert hvd.Compression.fp16 in choices
+    assert pickle.loads(pickle.dumps(choices)) == choices
