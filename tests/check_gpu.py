@@ -46,20 +46,21 @@ def timings(title, table, needs_nccl=True):
     return Check(title, ["benchmarks/gpu_tables.py", table], needs_nccl, has_figures=True)
 
 
-def on_cuda(*subjects):
-    return [f"tests/with_cuda/test_{subject}.py" for subject in subjects]
-
-
+ROUTES, STREAMS, FAULTS = (
+    f"tests/package/engines/native/test_gpu_{subject}_with_cuda.py"
+    for subject in ("routes", "streams", "faults")
+)
+TRAINING = "tests/package/torch/test_optimizer_with_cuda.py"
 OVER_NCCL = [f"{name}={value}" for name, value in VARIANTS["cuda-nccl"].items()]
 COUNTING = [*HVDRUN[1:], "-np", "2", *OVER_NCCL, sys.executable, "benchmarks/cuda_costs.py"]
 CHECKS = [
     Check("The build", ["setup.py", "--quiet", "build_ext", "--inplace"]),
     tests("Conformance, staged", "staged", "tests/conformance"),
     tests("Conformance over NCCL", "nccl", "tests/conformance"),
-    tests("Routes and streams over NCCL", "nccl", *on_cuda("routes", "streams")),
-    tests("Training over NCCL", "nccl", *on_cuda("training")),
-    tests("Streams and training, staged", "staged", *on_cuda("routes", "streams", "training")),
-    tests("Deaths, stalls and exits", "nccl", *on_cuda("faults")),
+    tests("Routes and streams over NCCL", "nccl", ROUTES, STREAMS),
+    tests("Training over NCCL", "nccl", TRAINING),
+    tests("Streams and training, staged", "staged", ROUTES, STREAMS, TRAINING),
+    tests("Deaths, stalls and exits", "nccl", FAULTS),
     Check("What a step adds", COUNTING, needs_nccl=True, has_figures=True),
     timings("ResNet-50's gradients beside DDP", "resnet50"),
     timings("A transformer's step beside DDP", "transformer"),

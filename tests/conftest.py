@@ -1,9 +1,9 @@
 """Runs tests on the ranks of real jobs.
 
 A test that takes `hvd` runs on every rank of a job that many tests share. It may also take `fw`,
-which makes and reads that framework's tensors. The folder decides the framework: `with_torch` is
-for torch, and `conformance` for each one given by --framework. A test that takes `framework` runs
-once for each, outside any job.
+which makes and reads that framework's tensors. A file is for the framework that ends its name, as
+in `test_replicas_with_jax.py`, or else for that of its folder, or else for NumPy. `conformance` is
+for each one given by --framework. A test that takes `framework` runs once for each, outside a job.
 """
 
 import importlib.util
@@ -22,6 +22,8 @@ from harness.network import Network, obstacle  # noqa: E402
 from harness.programs import START, UNMET, Programs, require  # noqa: E402
 
 FRAMEWORKS = ["numpy", "torch", "tensorflow", "mxnet", "jax"]
+FOLDERS = {name: name for name in [*FRAMEWORKS, "keras", "ray", "spark"]}
+FOLDERS.update(elastic="torch", distributed="sharding")
 SIZES = {"shm": "1,2,3,4", "mpi": "2,3", "openmpi": "2,3", "gloo": "2,3", "horovod": "2,3"}
 
 
@@ -53,22 +55,26 @@ def frameworks(config):
     return installed + ["keras"] * ("tensorflow" in installed)
 
 
-def frameworks_for(folder, config):
+def subject_of(file):
+    return file.stem.partition("_with_")[2] or FOLDERS.get(file.parent.name, "numpy")
+
+
+def frameworks_for(file, config):
     """A name may have a variant after a hyphen, as in keras-torch."""
-    is_for_one = folder.startswith("with_")
-    subjects = [folder.removeprefix("with_")] if is_for_one else [*FRAMEWORKS, "cuda"]
+    subjects = [*FRAMEWORKS, "cuda"] if file.parent.name == "conformance" else [subject_of(file)]
     return [name for name in frameworks(config) if name.partition("-")[0] in subjects]
 
 
 def pytest_ignore_collect(collection_path, config):
-    name = collection_path.name
-    by_framework = name.startswith("with_") or name == "conformance"
-    return True if by_framework and not frameworks_for(name, config) else None
+    is_for_others = collection_path.match("test_*.py") and not frameworks_for(
+        collection_path, config
+    )
+    return is_for_others or None
 
 
 def pytest_generate_tests(metafunc):
     config = metafunc.config
-    names = frameworks_for(metafunc.definition.path.parent.name, config)
+    names = frameworks_for(metafunc.definition.path, config)
     if "framework" in metafunc.fixturenames:
         metafunc.parametrize("framework", names)
     if "hvd" in metafunc.fixturenames:
@@ -169,7 +175,7 @@ def pytest_pyfunc_call(pyfuncitem):
 
 @pytest.fixture
 def programs(request, shared_job, tmp_path):
-    """Starts programs of the test's own, as forks that have the folder's framework imported.
+    """Starts programs of the test's own, as forks that have the file's framework imported.
 
     The marker `preloaded` names another server, or None for a test that needs new Pythons.
     """
@@ -178,7 +184,7 @@ def programs(request, shared_job, tmp_path):
         request.config.getoption("--engine"),
         request.node.get_closest_marker("preloaded"),
     )
-    usual = preloaded(request.path.parent.name.removeprefix("with_"), engine)
+    usual = preloaded(subject_of(request.path), engine)
     with Programs(tmp_path, engine, marker.args[0] if marker else usual) as started:
         yield started
 

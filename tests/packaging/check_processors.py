@@ -20,7 +20,7 @@ KERNEL_TESTS = [
     "pytest",
     "--noconftest",
     "-pno:cacheprovider",
-    TESTS / "with_numpy/test_kernels.py",
+    TESTS / "package/test_native.py",
 ]
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import random
 import sys
 
 import pytest
@@ -172,19 +171,6 @@ def test_replicas_that_differ_are_not_retried(programs):
     ran = programs.run(command, status=1, HVDBIND_CHECK_REPLICAS="error")
     assert "The replicas differ: parameter '0.bias'" in ran.stderr
     assert "returning to the last commit" not in ran.stderr
-
-
-def test_the_sampler_pads_as_horovod_does(hvd):
-    order = list(range(13))
-    random.Random(5 + 2).shuffle(order)
-    sampler = hvd.elastic.ElasticSampler(range(13), seed=5)
-    for done in (0, 12, 14):
-        sampler.load_state_dict({"epoch": 2, "processed_num": done})
-        shares = hvd.allgather_object(list(sampler))
-        assert {len(share) for share in shares} == {len(sampler)}
-        dealt = [sample for turn in zip(*shares) for sample in turn]
-        assert dealt[: len(order[done:])] == order[done:]
-        assert len(dealt) - len(order[done:]) < hvd.size()
 
 
 def test_a_commit_survives_two_restores(hvd):

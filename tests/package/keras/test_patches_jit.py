@@ -46,7 +46,7 @@ def test_fit_equals_one_process(hvd, case):
     keras, _ = library()
     passes = 2 if case == "passes" else 1
     if case != "plain" and not can_compile(hvd):
-        pytest.skip("this runs uncompiled, as in test_fit.py")
+        pytest.skip("this runs uncompiled, as in test_optimizer.py")
     with observing() as (messages, calls):
         for _ in range(1 if can_compile(hvd) else 2):
             model = make_model()

@@ -1,4 +1,4 @@
-"""What may befall the start of a job on one host. with_network has the same across hosts."""
+"""What may befall the start of a job on one host."""
 
 import sys
 

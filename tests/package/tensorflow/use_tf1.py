@@ -11,8 +11,8 @@ from harness.frameworks import TensorFlowKit
 from harness.replicas import checking
 
 HERE = Path(__file__).parent
-STORED = HERE.parent / "stored/v1/tensorflow"
-STORED_V2 = HERE.parent / "stored/v2/tensorflow"
+STORED = HERE.parents[1] / "stored/v1/tensorflow"
+STORED_V2 = HERE.parents[1] / "stored/v2/tensorflow"
 
 tf1, fw = tf.compat.v1, TensorFlowKit()
 first = hvd.ProcessSet([0])
@@ -101,10 +101,10 @@ if is_native:
 check_a_graph_that_only_rank_0_has_built()
 
 with checking("error"):
-    training = runpy.run_path(str(HERE / "test_training.py"))
+    training = runpy.run_path(str(HERE / "test_optimizer.py"))
     training["test_a_v1_optimizer_with_the_broadcast_hook"](hvd, fw)
     training["test_a_v1_optimizer_with_local_passes"](hvd, fw)
-graphs = runpy.run_path(str(HERE / "test_graphs.py"))
+graphs = runpy.run_path(str(HERE / "test_graph.py"))
 graphs["test_cond_and_while_loop"](hvd, fw, "session")
 graphs["test_gradients_by_hand"](hvd, fw, "session")
 print("all checks passed")

@@ -33,7 +33,7 @@ def stored(release, stem, suffix):
     keras, is_3 = library()
     if not is_3 and keras.__name__ != "tf_keras":
         pytest.skip("Keras 2.15 cannot open the files of a later Keras")
-    return Path(__file__).parent.parent / f"stored/{release}/keras/{stem}{3 if is_3 else 2}{suffix}"
+    return Path(__file__).parents[2] / f"stored/{release}/keras/{stem}{3 if is_3 else 2}{suffix}"
 
 
 def clone(model):

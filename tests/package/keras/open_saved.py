@@ -1,4 +1,4 @@
-"""Opens what test_saved.py has just saved, and then what earlier releases stored."""
+"""Opens what test_copies.py has just saved, and then what earlier releases stored."""
 
 import pickle
 import sys
@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.keras_training import assert_same_weights, library, make_model
 
-STORED = Path(__file__).parent.parent / "stored/v1/keras"
+STORED = Path(__file__).parents[2] / "stored/v1/keras"
 
 sys.modules["hvdbind"] = sys.modules["horovod"] = None
 keras, is_3 = library()
