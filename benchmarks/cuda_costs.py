@@ -1,6 +1,6 @@
 """Counts what a steady step adds to plain torch's, over NCCL. `make gpu` runs it on two ranks.
 
-Only the stand-in for a card counts kernels and waits.
+Only the simulated GPU counts kernels and waits.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ WARM_UP_STEPS = 7  # the last of them checks the replicas, which the next few do
 
 
 def spent() -> Counter[str]:
-    return cards.calls + (cards.stand_in.counts if cards.REHEARSING else Counter())
+    return cards.calls + (cards.simulated_gpu.counts if cards.REHEARSING else Counter())
 
 
 def step_costs(device: torch.device, lengths: list[int], distributed: bool) -> Counter[str]:

@@ -36,7 +36,7 @@ def build(peer: str, hvd: ModuleType) -> tuple[Work, Work]:
     device = take_card(hvd.rank(), hvd.size())
     if peer == "DDP":
         start_torch_distributed("gloo" if REHEARSING else "nccl")
-        device = "cpu" if REHEARSING else device  # DDP's C++ cannot use the stand-in
+        device = "cpu" if REHEARSING else device  # DDP's C++ cannot use the simulation
     step, checksum = training(peer, hvd, MODELS[sys.argv[1]], (*BATCH, WIDTH), device)
     return lambda: (step(), torch.cuda.synchronize()), checksum
 

@@ -15,7 +15,7 @@ import torch
 from harness.programs import HVDRUN, ROOT, TESTS, VARIANTS, kill_tree
 
 REHEARSING = os.environ.get("REHEARSAL") == "1"
-PACE = 4 if REHEARSING else 1  # the stand-in is slow, and shares its cores with other tests
+PACE = 4 if REHEARSING else 1  # the simulation is slow, and shares its cores with other tests
 TOTAL_SECONDS = 460 * PACE
 CHECK_SECONDS = 150 * PACE
 RESERVED_SECONDS = 20  # for each later check, so that one that hangs leaves the others some time
@@ -116,7 +116,7 @@ def run_all(checks, total_seconds):
 
 def heading():
     if REHEARSING:
-        title, cards = "A REHEARSAL on CPU stand-ins, which proves nothing about a GPU", "none"
+        title, cards = "A REHEARSAL on a simulated GPU, which proves nothing about a GPU", "none"
     else:
         title = "hvdbind on a GPU"
         found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))

@@ -239,7 +239,7 @@ class Holdings:
 def _variables_of(model: Any) -> list[Any]:
     """Keras 3 lists seeds apart from the weights, and may count metrics, which it makes late.
 
-    Keras 2 lists a stand-in for each vocabulary.
+    Keras 2 lists a placeholder for each vocabulary.
     """
     listed = {id(each): each for each in (*getattr(model, "weights", ()), *model.variables)}
     variables = [each for each in listed.values() if hasattr(each, "assign")]

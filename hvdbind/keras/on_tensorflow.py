@@ -171,7 +171,7 @@ def broadcast_variables(variables: Sequence[Any], root_rank: int, device: str) -
 
 Step = Callable[[Any], Any]
 
-_STAND_IN_SIZE = 8  # for a dimension that is known only when the step runs
+_TRIAL_SIZE = 8  # for a dimension that is known only when the step runs
 
 
 def compiled_if_possible(step: Step, turn_off: Callable[[str], None]) -> Step:
@@ -205,7 +205,7 @@ def _compile(trace: Any) -> list[str]:
 
     try:
         specs = [
-            tf.TensorSpec([size or _STAND_IN_SIZE for size in leaf.shape], leaf.dtype)
+            tf.TensorSpec([size or _TRIAL_SIZE for size in leaf.shape], leaf.dtype)
             for leaf in leaves
             if isinstance(leaf, tf.TensorSpec)
         ]

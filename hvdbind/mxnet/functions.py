@@ -44,7 +44,7 @@ def _broadcast(copies: list[Tensor], root_rank: int, name: str) -> None:
 class _LateBroadcast:
     """Stands in for the method that ends a parameter's deferred initialisation.
 
-    `earlier` is the stand-in that it replaces, whose broadcast a peer may have started already.
+    `earlier` is the wrapper that it replaces, whose broadcast a peer may have started already.
     """
 
     def __init__(self, parameter: Any, root_rank: int, name: str, earlier: Any) -> None:

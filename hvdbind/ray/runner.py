@@ -23,6 +23,8 @@ from hvdbind.ray.utils import chosen_variables, gpus_for, nics_to_env_var, own_i
 from hvdbind.runner.environment import needs_coordinator, new_job, start_coordinator
 from hvdbind.runner.hosts import MOST_SLOTS
 
+__all__ = ["Coordinator", "MiniSettings", "RayExecutor"]
+
 T = TypeVar("T")
 Callbacks = Optional[Sequence[Callable[[Any], object]]]
 
@@ -278,13 +280,11 @@ class RayExecutor:
         return [results[reference] for reference in references]
 
 
-# For a trainer that starts its own actors.
-
-__all__ = ["Coordinator", "MiniSettings", "RayExecutor"]
-
-
 class Coordinator:
-    """Register every worker, and then give each the variables from both other methods."""
+    """For a trainer that starts its own actors.
+
+    Register every worker, and then give each the variables from both other methods.
+    """
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings

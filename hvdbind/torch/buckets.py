@@ -19,7 +19,7 @@ from torch.nn.parameter import is_lazy
 
 from hvdbind import _native
 from hvdbind.common import job
-from hvdbind.torch import gradients as gradients
+from hvdbind.torch import gradients
 from hvdbind.torch.adapter import TORCH, note_writes
 from hvdbind.torch.compression import BF16Compressor, FP16Compressor, NoneCompressor
 from hvdbind.training.buckets import partition

@@ -31,6 +31,8 @@ from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.placement import topology
 from hvdbind.common import job
 
+__all__ = ["shard", "worker_count", "worker_index"]
+
 # Finds out that two readers of the same data have it in different orders.
 #
 # A DataLoader's workers cannot communicate, and a rank need not finish a pass that another one
@@ -191,9 +193,6 @@ def _digest(item: Any, depth: int = 3) -> int:
 
 
 # The shares.
-
-__all__ = ["shard", "worker_count", "worker_index"]
-
 
 _is_within_share = ContextVar("is_within_share", default=False)
 

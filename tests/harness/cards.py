@@ -1,4 +1,4 @@
-"""Gives each rank a GPU, or the stand-in if REHEARSAL is 1. ROUTE is `nccl` or `staged`."""
+"""Gives each rank a GPU, or the simulation if REHEARSAL is 1. ROUTE is `nccl` or `staged`."""
 
 import atexit
 import os
@@ -15,7 +15,7 @@ CYCLES_PER_SECOND = 1_500_000_000  # about a card's clock
 calls = Counter()  # into NCCL, by the collective's name, and "communicators"
 
 if REHEARSING:
-    from harness import stand_in
+    from harness import simulated_gpu
 
 
 def over_nccl():
@@ -26,13 +26,13 @@ def over_nccl():
 def take_card(rank, size):
     """Ranks on one card are staged, unless NCCL is told that they are on different hosts."""
     if REHEARSING:
-        stand_in.install()
+        simulated_gpu.install()
     cards = torch.cuda.device_count()
     if over_nccl() and cards < size:
         os.environ["NCCL_HOSTID"] = f"host{rank}"
     _count_calls()
     if REHEARSING:
-        return stand_in.DEVICE
+        return simulated_gpu.DEVICE
     device = torch.device("cuda", rank % cards if over_nccl() else 0)
     torch.cuda.set_device(device)
     return device
@@ -66,8 +66,8 @@ def keep_busy(seconds):
 
 
 def take_hazards():
-    """What the stand-in has found since the last call."""
+    """What the simulation has found since the last call."""
     if not REHEARSING:
         return []
-    found, stand_in.hazards[:] = list(stand_in.hazards), []
+    found, simulated_gpu.hazards[:] = list(simulated_gpu.hazards), []
     return found

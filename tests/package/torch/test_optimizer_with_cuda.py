@@ -106,7 +106,7 @@ def test_autocast_a_grad_scaler_and_clipping(hvd, fw):
 
 @pytest.mark.usefixtures("overlap")
 def test_a_layer_on_a_slow_side_stream(hvd, fw):
-    """Only a card's autograd follows streams, so on the stand-in each layer has its own pass."""
+    """Only a card's autograd follows streams, so on the simulation each layer has its own pass."""
     ours, reference = twins(hvd, plain_sgd, make=on_card(fw))
     side, main = torch.cuda.Stream(fw.device), torch.cuda.current_stream()
     for model, optimizer, ranks in (ours, reference):

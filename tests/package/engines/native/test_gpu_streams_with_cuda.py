@@ -75,8 +75,8 @@ def test_starting_a_staged_op_does_not_wait(hvd, fw):
     assert (hvd.synchronize(handle) == hvd.size() - 1).all()
 
 
-@pytest.mark.skipif(not REHEARSING, reason="it tests the stand-in")
-def test_the_stand_in_finds_a_race_a_reuse_and_a_mix_of_devices(hvd, fw):
+@pytest.mark.skipif(not REHEARSING, reason="it tests the simulation")
+def test_the_simulated_gpu_finds_a_race_a_reuse_and_a_mix_of_devices(hvd, fw):
     tensor, side = torch.ones(4, device=fw.device), torch.cuda.Stream(fw.device)
     with torch.cuda.stream(side):
         tensor.neg_()

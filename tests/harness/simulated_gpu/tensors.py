@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
-from harness.stand_in import streams
-from harness.stand_in.memory import (
+from harness.simulated_gpu import streams
+from harness.simulated_gpu.memory import (
     HOST,
     PINNED,
     UNDECIDED,
@@ -18,7 +18,7 @@ from harness.stand_in.memory import (
     put_on_card,
     storage_of,
 )
-from harness.stand_in.streams import DEVICE
+from harness.simulated_gpu.streams import DEVICE
 
 ALLOCATORS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "set_"}
 SYNCING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "is_nonzero"}

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from harness.stand_in import streams
+from harness.simulated_gpu import streams
 
 HOST, PINNED = "host", "pinned"
 UNDECIDED = "undecided"  # torch made it beside another tensor, whose place it cannot see

@@ -1,6 +1,6 @@
-"""A stand-in for a CUDA card and for NCCL, on a torch that has neither.
+"""A simulation of a CUDA card and of NCCL, on a torch that has neither.
 
-Every kernel runs at once on the CPU. The stand-in notes its stream, and reports what could go
+Every kernel runs at once on the CPU. The simulation notes its stream, and reports what could go
 wrong on a card: a race, memory that is reused too soon, or a mix of devices. It also counts kernels
 and waits. It is a model of torch's documented behaviour, and proves nothing about a real card.
 """
@@ -13,9 +13,9 @@ from types import SimpleNamespace
 
 import torch
 
-from harness.stand_in import nccl, streams, tensors
-from harness.stand_in.memory import usage
-from harness.stand_in.streams import DEVICE, counts, hazards
+from harness.simulated_gpu import nccl, streams, tensors
+from harness.simulated_gpu.memory import usage
+from harness.simulated_gpu.streams import DEVICE, counts, hazards
 from hvdbind.torch.adapter import TORCH
 
 __all__ = ["DEVICE", "counts", "hazards", "install"]
@@ -30,7 +30,7 @@ def install():
         device=lambda device: nullcontext(),
         device_count=lambda: 1,
         is_initialized=lambda: True,
-        get_device_properties=lambda device: SimpleNamespace(uuid="0", name="a stand-in"),
+        get_device_properties=lambda device: SimpleNamespace(uuid="0", name="a simulated GPU"),
         is_current_stream_capturing=lambda: False,
         memory_allocated=lambda: usage.now,
         max_memory_allocated=lambda: usage.peak,

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from harness.stand_in import streams, tensors
+from harness.simulated_gpu import streams, tensors
 
 GARBAGE_AFTER_SECONDS = 20  # no test waits that long for a result, so it is one that is aborted
 QUEUED = SimpleNamespace(wait=lambda: True)
