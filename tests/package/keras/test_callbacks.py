@@ -1,5 +1,6 @@
 """Horovod's callbacks for learning rates and metrics."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -81,3 +82,9 @@ def test_a_metric_that_only_one_rank_has_reaches_all(hvd):
     inputs, targets = data([9])
     expected = np.mean((model.predict_on_batch(inputs) - targets) ** 2)
     assert history.history["val_loss"][-1] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_pickle_of_an_earlier_release_finds_the_callbacks_for_learning_rates(hvd):
+    for name in ("LearningRateScheduleCallback", "LearningRateWarmupCallback"):
+        named = f"chvdbind.keras.learning_rate\n{name}\n.".encode()
+        assert pickle.loads(named) is getattr(hvd.callbacks, name)
