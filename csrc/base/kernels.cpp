@@ -207,7 +207,8 @@ struct Inspector {
     static constexpr size_t LANES = 64;
     static constexpr size_t ROW_BYTES = LANES * sizeof(uint32_t);
 
-    HVDBIND_INLINE static void copy_row(char* __restrict to, const char* __restrict from, size_t bytes, Part factor) {
+    HVDBIND_INLINE static void copy_row(char* __restrict to, const char* __restrict from,
+                                        size_t bytes, Part factor) {
         for (size_t at = 0; at < bytes; at += sizeof(Part)) {
             Part value = 0;
             std::memcpy(&value, from + at, sizeof value);
@@ -239,7 +240,8 @@ struct Inspector {
             for (size_t line = 0; line < ROW_BYTES; line += LINE_BYTES)
                 __builtin_prefetch(given.data + std::min(at + AHEAD_BYTES + line, given.bytes));
             read_row(given.data + at);
-            if (given.copy != nullptr) copy_row(given.copy + at, given.data + at, ROW_BYTES, factor);
+            if (given.copy != nullptr)
+                copy_row(given.copy + at, given.data + at, ROW_BYTES, factor);
         }
         if (const size_t left = given.bytes - at; left != 0) {
             char last[ROW_BYTES] = {};

@@ -16,8 +16,7 @@ Bucket::Member to_member(PyObject* fields) {
 
 }  // namespace
 
-Bucket::Bucket(Arguments arguments)
-    : Bucket(to_vector(arguments[0], to_member), bytes({})) {}
+Bucket::Bucket(Arguments arguments) : Bucket(to_vector(arguments[0], to_member), bytes({})) {}
 
 std::vector<char*> Bucket::to_copies(PyObject* addresses) const {
     std::vector<char*> copies = to_vector(addresses, to_address);
@@ -53,7 +52,8 @@ Ref Bucket::read(char* const* copies, double factor) const {
     for_each_member([&](size_t i, const Member& member) {
         char* copy = copies != nullptr ? copies[i] : nullptr;
         const size_t bytes = copies != nullptr && copy == nullptr ? 0 : member.bytes;
-        const Inspection found = hvdbind::inspect(member.dtype, member.address, bytes, copy, factor);
+        const Inspection found =
+            hvdbind::inspect(member.dtype, member.address, bytes, copy, factor);
         checksums.push_back(found.checksum);
         if (!found.is_finite) not_finite.push_back(i);
     });

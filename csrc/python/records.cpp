@@ -110,8 +110,8 @@ Reduction to_reduction(PyObject* fields) {
     const size_t op = to_size(item(fields, 1));
     if (op > static_cast<size_t>(ReduceOp::last))
         raise(PyExc_ValueError, "there is no such reduce op");
-    return {to_dtype(item(fields, 0)), static_cast<ReduceOp>(op),
-            to_int(item(fields, 4)), to_real(item(fields, 2)), to_real(item(fields, 3))};
+    return {to_dtype(item(fields, 0)), static_cast<ReduceOp>(op), to_int(item(fields, 4)),
+            to_real(item(fields, 2)), to_real(item(fields, 3))};
 }
 
 }  // namespace hvdbind::python

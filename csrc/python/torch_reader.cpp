@@ -47,7 +47,8 @@ Ref TorchReader::bucket(Arguments arguments) {
     for (size_t i = 0, count = length(tensors); i < count; i++) {
         PyObject* tensor = item(tensors, i);
         char* address = read(tensor, form);
-        const std::optional<Dtype> dtype = address != nullptr ? ordinary_dtype(tensor) : std::nullopt;
+        const std::optional<Dtype> dtype =
+            address != nullptr ? ordinary_dtype(tensor) : std::nullopt;
         if (!dtype) return none();
         members.push_back({*dtype, address, facts_of(tensor).elements * item_bytes(*dtype)});
     }
@@ -101,7 +102,8 @@ Ref TorchReader::allocate(PyObject* prototype, PyObject* shape) {
 }
 
 void add_torch_reader(PyObject* module) {
-    add_type<TorchReader>(module, "hvdbind._native.TorchReader", {define<&TorchReader::bucket>("bucket")});
+    add_type<TorchReader>(module, "hvdbind._native.TorchReader",
+                          {define<&TorchReader::bucket>("bucket")});
 }
 
 }  // namespace hvdbind::python
