@@ -106,7 +106,7 @@ def _ordinary_dtype(tensor: Tensor) -> str | None:
     return dtype if is_ordinary and dtype in ITEM_BYTES else None
 
 
-def note_writes(tensors: Sequence[Tensor]) -> None:
+def _note_each_write(tensors: Sequence[Tensor]) -> None:
     """Autograd cannot see a raw write."""
     for tensor in tensors:
         if not tensor.is_inference():
@@ -118,7 +118,7 @@ def _quickest_way_to_note_writes() -> Callable[[Any], None]:
     try:
         torch._C._increment_version([])
     except (AttributeError, RuntimeError, TypeError):
-        return note_writes
+        return _note_each_write
     return torch._C._increment_version
 
 
@@ -127,10 +127,11 @@ def _make_reader() -> _native.TorchReader | None:
         return None
     return _native.TorchReader(
         [Tensor, torch.nn.Parameter], _ordinary_dtype, torch.empty_like,
-        _quickest_way_to_note_writes(), LARGE_BYTES, STORAGE_OFFSETS, tensor_offsets,
+        note_writes, LARGE_BYTES, STORAGE_OFFSETS, tensor_offsets,
     )  # fmt: skip
 
 
+note_writes = _quickest_way_to_note_writes()
 STORAGE_OFFSETS = _find_storage_offsets()
 READER = _make_reader()
 

@@ -87,6 +87,13 @@ class _Bucket:
         self.has_sparse = False
         self.seal = Seal(self.parameters)
 
+    def take_arrivals(self) -> dict[int, Tensor]:
+        """A hook holds no lock, so one on another thread may add to them meanwhile."""
+        taken = self.arrived.copy()
+        for position in taken:
+            del self.arrived[position]
+        return taken
+
     @property
     def is_whole(self) -> bool:
         return len(self.due) == len(self.parameters) and not self.has_sparse
@@ -168,7 +175,7 @@ class GradientReducer:
             for bucket in self._buckets:
                 for position, each in enumerate(bucket.parameters):
                     if each.requires_grad and id(each) not in self._hooks:
-                        hook = partial(_on_gradient, weakref.ref(self), bucket, position)
+                        hook = partial(self._on_gradient, weakref.ref(self), bucket, position)
                         self._hooks[id(each)] = each.register_post_accumulate_grad_hook(hook)
 
     def start_over(self) -> None:
@@ -197,15 +204,27 @@ class GradientReducer:
 
     # The backward pass.
 
-    def on_gradient(self, bucket: _Bucket, position: int, grad: Tensor) -> None:
+    @staticmethod
+    @eager_only
+    def _on_gradient(
+        reference: weakref.ref[GradientReducer], bucket: _Bucket, position: int, parameter: Tensor
+    ) -> None:
+        """The hook. Its reference is weak, so that a dropped optimizer does not stay at work."""
+        if not (self := reference()) or (grad := parameter.grad) is None:
+            return
+        if _current_pass() != self._pass.number or grad.is_cuda:
+            self._note_pass_and_stream(grad)
+        bucket.arrived[position] = grad
+        if self._overlaps and len(bucket.arrived) >= bucket.awaited:
+            with self._lock:
+                self._count([bucket], is_strict=True)
+
+    def _note_pass_and_stream(self, grad: Tensor) -> None:
         with self._lock:
             if _current_pass() != self._pass.number:
                 self._begin_pass()
             if grad.is_cuda:
                 self._streams.note(grad)
-            bucket.arrived[position] = grad
-            if self._overlaps and len(bucket.arrived) >= bucket.awaited:
-                self._count([bucket], is_strict=True)
 
     def _begin_pass(self) -> None:
         self._count(self._buckets)  # what a pass around this one has brought, or one that failed
@@ -224,7 +243,7 @@ class GradientReducer:
 
     def _count_arrivals(self, bucket: _Bucket) -> bool:
         """Seals those that are due, and may start the op. Returns whether any has had too many."""
-        arrived, bucket.arrived = bucket.arrived, {}
+        arrived = bucket.take_arrivals()
         gradients.unmark(*arrived.values())
         again, passes, due = bucket.due.intersection(arrived), bucket.passes, {}
         if again:
@@ -386,15 +405,6 @@ class GradientReducer:
         everyone = present == process_set.size()
         reduce = sparse.sparse_allreduce_async if everyone else sparse.reduce_densely
         return reduce(grad, self.name(f"sparse.{number}"), self.rule.op, process_set)
-
-
-@eager_only
-def _on_gradient(
-    reference: weakref.ref[GradientReducer], bucket: _Bucket, position: int, parameter: Tensor
-) -> None:
-    """A weak reference, so that a parameter does not keep a dropped optimizer at work."""
-    if (reducer := reference()) and (grad := parameter.grad) is not None:
-        reducer.on_gradient(bucket, position, grad)
 
 
 def _remove_hooks(hooks: dict[int, Any]) -> None:
