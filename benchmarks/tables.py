@@ -149,7 +149,10 @@ TABLES = {
     "tiny": Table(
         "A step of 160 parameters of 8x8",
         ["torch_step.py", "tiny"],
-        [Job(hvdrun(), [OURS, "DDP"], "1 host"), *(spread(n, [OURS, "DDP"]) for n in (2, 4, 16))],
+        [
+            Job(hvdrun(), [OURS, ALONE, "DDP"], "1 host"),
+            *(spread(n, [OURS, ALONE, "DDP"]) for n in (2, 4, 16)),
+        ],
         most_rounds=3,
     ),
     "hosts": Table(
