@@ -113,8 +113,9 @@ def normalizing(synchronized):
     keras, _ = library()
     if keras.backend.backend() != "tensorflow":
         pytest.skip("Keras synchronizes only on TensorFlow")
-    norm = keras.layers.BatchNormalization(momentum=0.5, synchronized=synchronized)
-    return keras.Sequential([keras.Input([4]), make_model(), norm])
+    # Horovod names its op after these two, and Keras's own names count a rank's earlier models.
+    norm = keras.layers.BatchNormalization(momentum=0.5, synchronized=synchronized, name="norm")
+    return keras.Sequential([keras.Input([4]), make_model(), norm], name="normalizing")
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
