@@ -166,8 +166,8 @@ class Store:
         with self._news:
             return bool(self._news.wait_for(lambda: self.failure or condition(), timeout))
 
-    def close(self, reason: str = "Horovod has been shut down.") -> None:
-        self.failure = self.failure or reason
+    def close(self) -> None:
+        self.failure = self.failure or "Horovod has been shut down."
         self._connection.hang_up()
         self._thread.join(CLOSING_SECONDS)
         self._connection.close()

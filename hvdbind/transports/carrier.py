@@ -53,7 +53,8 @@ class Carrier:
         self._library, self._store, self._resources = library, store, resources
         self._detector = FailureDetector(store, rank)
         self._problem = "a rank of this host has left"
-        self.check, self.blame, self.end = store.check, self._detector.blame, self._detector.finish
+        self._has_hung_up = False
+        self.blame, self.end = self._detector.blame, self._detector.finish
         self.can_sum = isinstance(library, SummingLibrary)
         if isinstance(library, SummingLibrary):
             self.start_sum = library.start_sum
@@ -62,6 +63,11 @@ class Carrier:
         """Passes on the ranks whose connection to the coordinator has ended, now and later."""
         self._store.on_departure = lambda rank: tell(1 << rank)
         tell(mask_of(self._store.gone))
+
+    def check(self) -> None:
+        """Raises if the coordinator is lost. Telling of our own hanging up would hide its cause."""
+        if (failure := self._store.failure) and not self._has_hung_up:
+            raise HorovodInternalError(failure)
 
     def begin(self, ranks: tuple[int, ...], serial: Serial) -> None:
         self._store.check()
@@ -94,6 +100,7 @@ class Carrier:
         return lost
 
     def abandon(self) -> None:
+        self._has_hung_up = True
         self._store.close()
         self._store.on_departure = lambda rank: None  # which held the core
         self._resources.close()

@@ -53,6 +53,32 @@ def test_a_rank_that_goes_is_named_at_once(job, programs, how, status, last_word
     assert any(line.endswith(last_words) for line in ran.stderr.splitlines()[-2:])
 
 
+@pytest.mark.engines("gloo")
+def test_all_ops_name_the_dead_rank_however_long_its_transfer_takes_to_abandon(job):
+    source = """
+        import psutil, signal, threading
+        from hvdbind.transports.gloo import GlooLibrary
+        close = GlooLibrary.close
+        GlooLibrary.close = lambda library: (time.sleep(0.5), close(library))
+        hvd.init()
+        def submit(name): return hvd.allreduce_async(np.ones(1 << 20), name=name)
+        victim = psutil.Process(hvd.broadcast_object(os.getpid(), 1))
+        first = submit("both" if hvd.rank() else "only here")
+        hvd.barrier()
+        if hvd.rank():
+            victim.suspend()
+        while victim.status() != "stopped":
+            time.sleep(0.01)
+        threading.Timer(0.3, victim.kill).start()
+        for handle in submit("both"), first:
+            with pytest.raises(hvd.HorovodInternalError) as caught:
+                hvd.synchronize(handle)
+            print(caught.value)
+        """
+    told = job(2, source, status=137).stdout.splitlines()
+    assert len(told) == 2 and all(re.search("rank 1(, which)? has died", text) for text in told)
+
+
 @pytest.mark.engines("mpi", "openmpi")
 @pytest.mark.parametrize(
     ("how", "message"),
