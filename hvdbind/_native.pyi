@@ -10,6 +10,7 @@ from typing import Any, Callable, Protocol
 from hvdbind.contract.engine import FlaggedHandle
 
 FAN_OUT: int  # the most hosts directly below one in the tree of relays
+KINDS: tuple[str, ...]  # of ops, by the numbers that the core gives them
 MOST_RANKS_ON_A_HOST: int
 NAME_TAKEN_SECONDS: float  # after an async op's submission, unless the program sees an op end
 
@@ -177,6 +178,22 @@ class Engine:
     def drop_out(self, reason: str, /) -> None:
         """Leaves the job as soon as it can, and fails all ops."""
 
+class Board:
+    """The slot at `offset` in the file `fd`. It lasts as long as the process.
+
+    When `doorbell` rings for a question, `dump` gives Python's stacks. If another thread keeps the
+    GIL, a child process gets `dump_signal`, whose handler must write them to `dump_fd`.
+    """
+
+    def __new__(
+        cls, fd: int, offset: int, doorbell: int, dump: Callable[[], bytes], dump_signal: int,
+        dump_fd: int, /,
+    ) -> Board: ...  # fmt: skip
+    def follow(self, engine: Engine, /) -> None:
+        """Has an engine that has had no op keep its history here, in place of the last one's."""
+
+    def count_step(self) -> None: ...
+
 class Plan:
     """All that does not change between the ops of one form. It takes a plans.Description."""
 
@@ -214,6 +231,12 @@ class Dispatcher:
         self, framework: Any, call: Any, tensors: Any, in_place: bool, blocking: bool, /
     ) -> FlaggedHandle: ...
     def run(self, framework: Any, call: Any, tensors: Any, in_place: bool, /) -> list[Any]: ...
+    def on_profiling(self, flags: dict[str, Any], name: str, enter: Callable[..., Any], /) -> None:
+        """While `flags[name]` is True, `enter` gets the arguments of `start` and whether to wait."""
+
+    def start_unprofiled(
+        self, framework: Any, call: Any, tensors: Any, in_place: bool, blocking: bool, /
+    ) -> FlaggedHandle: ...
     def remember(self, form: bytes, plan: Plan, channel: Any, /) -> None: ...
     def forget(self) -> None: ...
 

@@ -408,6 +408,7 @@ void Engine::leave() {
     transport_->abandon();
     transport_->leave();
     ops_.fail_all(failure().value_or(Fault()));
+    recorder_.history().let_go();
     has_left_ = true;
     for (Bell* bell : {&progress_, &callbacks_, &notes_bell_}) bell->ring();
     rouse_background(true);

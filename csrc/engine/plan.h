@@ -30,6 +30,8 @@ struct TensorPlan {
 };
 
 struct Plan {
+    using Summary = std::array<char, 32>;  // ends with zeros, if it is shorter
+
     Kind kind = Kind::barrier;  // as messages name it
     Kind motion =
         Kind::barrier;  // how its data moves. That of a message is a scatter or a broadcast
@@ -39,6 +41,7 @@ struct Plan {
     int root = 0;
     PlanId id{};
     std::string signature;  // which `id` is the digest of
+    Summary summary{};      // of its tensors, for people
     std::vector<TensorPlan> tensors;
     bool in_place = false;
     bool has_result = true;

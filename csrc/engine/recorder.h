@@ -1,4 +1,5 @@
-// Notes what the engine does, for the timeline and the report. Any thread may use it.
+// Notes what the engine does: always in its history, and on request for the timeline and the
+// report. Any thread may use it, but only the OpTable notes the start and the end of an op.
 #pragma once
 
 #include <sys/syscall.h>
@@ -7,8 +8,7 @@
 #include <mutex>
 #include <optional>
 
-#include "base/waiting.h"
-#include "engine/op.h"
+#include "engine/history.h"
 
 namespace hvdbind {
 
@@ -40,7 +40,11 @@ class Recorder {
   public:
     void turn(bool on) { is_on_ = on; }
 
+    History& history() { return history_; }
+
     void note(Activity activity, bool ends, const Op& op) {
+        if (activity == Activity::op) ends ? history_.end(op) : history_.begin(op);
+        if (activity == Activity::waiting || holds_up_a_framework(op)) history_.note_wait(ends);
         if (is_on_.load(std::memory_order_relaxed)) add(activity, ends, op.sequence, &op);
     }
 
@@ -54,16 +58,21 @@ class Recorder {
     }
 
   private:
+    static bool holds_up_a_framework(const Op& op) {
+        return !op.plan->may_share_memory && !op.is_blocking;
+    }
+
     [[gnu::noinline]] void add(Activity activity, bool ends, uint64_t number, const Op* op) {
         const std::lock_guard lock(mutex_);
         Record& record =
             records_.emplace_back(Record{activity, ends, now(), syscall(SYS_gettid), number});
         if (op == nullptr) return;
         record.label = Label(*op);
-        record.holds_up_a_framework = !op->plan->may_share_memory && !op->is_blocking;
+        record.holds_up_a_framework = holds_up_a_framework(*op);
         if (activity == Activity::op && ends && op->fault) record.fault = *op->fault;
     }
 
+    History history_;
     std::atomic<bool> is_on_{false};
     std::mutex mutex_;
     std::vector<Record> records_;

@@ -58,8 +58,18 @@ class Dispatcher {
 
     Ref on_miss(Arguments arguments) { return start_anew_ = Ref::to(arguments[0]), none(); }
 
-    Ref start(Arguments arguments) { return dispatch(arguments, arguments.flag(4), false); }
-    Ref run(Arguments arguments) { return dispatch(arguments, true, true); }
+    Ref on_profiling(Arguments arguments) {
+        if (!PyDict_Check(arguments[0])) raise(PyExc_TypeError, "the flag must be in a dict");
+        profiler_ = {Ref::to(arguments[0]), Ref::to(arguments[1]), Ref::to(arguments[2])};
+        return none();
+    }
+
+    Ref start(Arguments arguments) { return enter(arguments, arguments.flag(4), false); }
+    Ref run(Arguments arguments) { return enter(arguments, true, true); }
+
+    Ref start_unprofiled(Arguments arguments) {
+        return dispatch(arguments, arguments.flag(4), false);
+    }
 
     Ref remember(Arguments arguments) {
         const View form = to_view(arguments[0]);
@@ -94,6 +104,22 @@ class Dispatcher {
         Bytes form;
         std::vector<char*> addresses;  // if the torch reader has read every tensor
     };
+
+    struct Profiler {
+        Ref flags;
+        Ref flag_name;
+        Ref enter;
+
+        bool is_on() const {
+            return flags != nullptr && PyDict_GetItemWithError(flags, flag_name) == Py_True;
+        }
+    };
+
+    Ref enter(Arguments arguments, bool is_blocking, bool waits) {
+        if (!profiler_.is_on()) return dispatch(arguments, is_blocking, waits);
+        return call(profiler_.enter, arguments[0], arguments[1], arguments[2], arguments[3],
+                    boolean(is_blocking), boolean(waits));
+    }
 
     Ref dispatch(Arguments arguments, bool is_blocking, bool waits) {
         PyObject* const framework = arguments[0];
@@ -229,6 +255,7 @@ class Dispatcher {
     }
 
     Ref start_anew_ = none();
+    Profiler profiler_;
     const Ref queues_;
     uint64_t generation_ = 0;  // starts each form, so none outlives the objects that it names
     std::unique_ptr<OwningTable<Entry>> plans_ = std::make_unique<OwningTable<Entry>>();
@@ -245,6 +272,8 @@ void add_dispatcher(PyObject* module) {
                          {
                              define<&Dispatcher::on_miss>("on_miss"),
                              define<&Dispatcher::start>("start"),
+                             define<&Dispatcher::on_profiling>("on_profiling"),
+                             define<&Dispatcher::start_unprofiled>("start_unprofiled"),
                              define<&Dispatcher::run>("run"),
                              define<&Dispatcher::remember>("remember"),
                              define<&Dispatcher::forget>("forget"),

@@ -90,10 +90,11 @@ Ref make_module() {
                                   nullptr};
     Ref module = Ref::take(PyModule_Create(&definition));
     add_to(module, "FAN_OUT", number(FAN_OUT));
+    add_to(module, "KINDS", as_tuple(list(KIND_NAMES, text)));
     add_to(module, "MOST_RANKS_ON_A_HOST", number(MOST_RANKS_ON_A_HOST));
     add_to(module, "NAME_TAKEN_SECONDS", real(NAME_TAKEN_SECONDS));
     for (const auto add : {add_engine, add_operations, add_dispatcher, add_handles,
-                           add_torch_reader, add_bucket, add_relay, add_xla_handler})
+                           add_torch_reader, add_bucket, add_board, add_relay, add_xla_handler})
         add(module);
     return module;
 }

@@ -91,6 +91,7 @@ PlanOwner::PlanOwner(Arguments arguments)
     core.member_count = core.members.empty() ? engine.core().size() : core.members.count();
     core.root = to_int(field("root"));
     core.signature = to_string(field("signature"));
+    to_string(field("summary")).copy(core.summary.data(), core.summary.size());
     core.id = Reader(to_view(field("digest"))).plain<PlanId>();
     core.tensors = to_vector(field("inputs"), [](PyObject* input) {
         return TensorPlan{to_size(item(input, 0)), to_size(item(input, 1)),

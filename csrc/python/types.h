@@ -149,6 +149,7 @@ void add_dispatcher(PyObject* module);
 void add_handles(PyObject* module);
 void add_torch_reader(PyObject* module);
 void add_bucket(PyObject* module);
+void add_board(PyObject* module);
 void add_relay(PyObject* module);
 void add_xla_handler(PyObject* module);
 

@@ -212,6 +212,8 @@ def own_terms(carrier: str) -> Terms:
         VERSION_TERM: hvdbind.__version__,
         f"the transport that {settings.ENGINE} and {settings.HIERARCHICAL} choose": carrier,
         settings.ELASTIC: str(int(settings.is_elastic())),
+        settings.CHECK_FINITE: settings.check_finite(),
+        f"whether {settings.STATE_DIR} is set": "yes" if settings.state_dir() else "no",
     }
 
 

@@ -281,6 +281,18 @@ def ancestor_environments() -> list[dict[str, str]]:
     return [environment for _, environment in _lineage(os.getppid())]
 
 
+def launcher_pid(launch: Launch) -> int:
+    """The nearest ancestor that is no part of this rank. A job of one rank is its own launcher."""
+    if launch.size == 1:
+        return os.getpid()
+    for process, environment in _lineage(os.getppid()):
+        with suppress(ValueError):
+            if recognise(environment)[:2] == launch[:2]:
+                continue
+        return int(process.name)
+    return os.getppid()
+
+
 @cache
 def is_under_srun_prompt() -> bool:
     """Whether `srun --pty` has started a prompt, and this process is that or descends from it.

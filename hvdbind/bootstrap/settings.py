@@ -22,6 +22,7 @@ from hvdbind.bootstrap.launch import (
 )
 from hvdbind.contract.engine import Place
 
+CHECK_FINITE = "HVDBIND_CHECK_FINITE"
 CHECK_REPLICAS = "HVDBIND_CHECK_REPLICAS"
 ELASTIC = "HOROVOD_ELASTIC"
 ENGINE = "HVDBIND_ENGINE"
@@ -32,6 +33,8 @@ LINK_TIMEOUT = "HOROVOD_GLOO_TIMEOUT_SECONDS"
 NCCL_SETUP = "HVDBIND_NCCL_SETUP_SECONDS"
 PARENT = "HVDBIND_PARENT"  # set by a rank, for its children
 REPORT = "HVDBIND_REPORT"
+STATE_DIR = "HVDBIND_STATE_DIR"
+STATE_SECONDS = "HVDBIND_STATE_SECONDS"
 HOROVOD_VERSION = "0.28.1"  # the API that we match, which clients test for features
 LOG_LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
 ALIAS_FOLDER = str(Path(__file__).parent.parent / "compat" / "shim")  # holds a `horovod` module
@@ -112,6 +115,24 @@ def engine() -> str:
 
 def check_replicas() -> str:
     return _choice(CHECK_REPLICAS, ("warn", "error", "off"))
+
+
+def check_finite() -> str:
+    return _choice(CHECK_FINITE, ("warn", "error", "skip", "off"))
+
+
+def asks_for_finite_check() -> bool:
+    """Whether the user has, as opposed to leaving it at its default."""
+    return bool(os.environ.get(CHECK_FINITE, "").strip()) and check_finite() != "off"
+
+
+def state_dir() -> str | None:
+    folder = os.environ.get(STATE_DIR, "").strip()
+    return os.path.abspath(os.path.expanduser(folder)) if folder else None
+
+
+def state_seconds() -> float:
+    return _amount(STATE_SECONDS, 300)
 
 
 def wants_legacy_keras() -> bool:

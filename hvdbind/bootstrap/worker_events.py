@@ -24,6 +24,7 @@ from hvdbind.bootstrap.launch import Launch
 # down can exit before it. Each says how many it saw go first, which tells cause from effect.
 LEFT = "left"
 JOINED = "joined"
+DISAGREES = "disagrees"  # with a sentence on where the ranks of a failed job first did
 # In an elastic job:
 SEEKS_PLACE = "seeks place"  # in a generation after the one that it gives
 HOLDS_STATE = "holds state"

@@ -19,6 +19,7 @@ from hvdbind.common import children, job, membership
 from hvdbind.common import process_sets as sets
 from hvdbind.common.extension import imported_frameworks
 from hvdbind.common.process_sets import ProcessSet
+from hvdbind.status import board, posting, reports
 
 
 class _Arguments(NamedTuple):
@@ -57,16 +58,27 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
         elif children.init_as_child(comm, initial):
             return
         elif comm is None and process_sets is None and settings.is_elastic():
-            membership.enter(partial(_start, _latest))  # it may be a reset of the program's own
+            _enter(_latest)  # it may be a reset of the program's own
         else:
-            membership.enter(partial(_start, _Arguments(comm, tuple(initial), dynamic)))
+            _enter(_Arguments(comm, tuple(initial), dynamic))
 
 
 def restart() -> None:
     """Leaves the job, and joins it again with the arguments of the last `init()`."""
     shutdown()
     with _lock:
-        membership.enter(partial(_start, _latest))
+        _enter(_latest)
+
+
+def _enter(arguments: _Arguments) -> None:
+    if settings.is_elastic():  # it waits for its place first
+        posting.begin(settings.launch(), arguments.comm)
+    try:
+        membership.enter(partial(_start, arguments))
+    except BaseException:
+        posting.post(phase=board.LEFT)
+        raise
+    posting.post(phase=board.RUNNING, rank=rank(), size=size())
 
 
 def _start(arguments: _Arguments) -> None:
@@ -79,6 +91,7 @@ def _start(arguments: _Arguments) -> None:
     expected_size = len(comm) if comm and isinstance(comm, tuple) else settings.launch().size
     initial = sets.usable_at(expected_size, given)
     wanted = [entry.mpi_comm or tuple(entry.ranks or ()) for entry in initial]
+    posting.begin(settings.launch(), comm)
     tell_launcher(settings.launch(), JOINED, None)
     try:
         job.running = job.Job(engines.start(imported_frameworks, comm, wanted, dynamic))
@@ -109,8 +122,8 @@ def shutdown() -> None:
     """
     failing = is_failing()  # then the peers should hear of it at once
     try:
-        if job.running and not (job.running.inherited or failing):
-            job.running.flush()
+        if job.running and not job.running.inherited:
+            reports.explain_failure(settings.launch()) if failing else job.running.flush()
     finally:
         _leave()
 
@@ -126,6 +139,7 @@ def _leave() -> None:
         leave_seat()
         if not ending.inherited:
             tell_launcher(settings.launch(), LEFT, ending.engine.close())
+            posting.post(phase=board.LEFT)
 
 
 def is_initialized() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -22,6 +23,13 @@ class Spec(NamedTuple):
 
     def with_rows(self, rows: int) -> Spec:
         return Spec(self.dtype, (rows, *self.shape[1:]), self.device)
+
+
+def summarize(specs: Sequence[Spec]) -> str:
+    """An op's tensors in a few words, such as "float32[2, 3]"."""
+    if len(specs) == 1:
+        return f"{specs[0].dtype}{list(specs[0].shape)}"
+    return f"{len(specs)} tensors" if specs else ""
 
 
 class Extent(NamedTuple):

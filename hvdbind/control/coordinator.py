@@ -14,6 +14,9 @@ A client sends an empty frame for each CREDIT_BYTES of the stream that it has re
 runs at most WINDOW_BYTES ahead of that. TCP's own window then never fills, however long a rank is
 busy. That matters because TCP_USER_TIMEOUT takes a window that stays full for a dead link.
 
+A client may instead be a host's monitor, or ask a question of the monitors. One who asks is told how
+many those are, and then gets the answer of each in a frame.
+
 It runs as a daemon, which sees no site packages. So it imports only the standard library and links.
 """
 
@@ -27,6 +30,8 @@ import socket
 import struct
 import sys
 import zlib
+from collections import defaultdict
+from typing import Any
 
 from hvdbind.control.links import (
     HANDSHAKE_SECONDS,
@@ -90,12 +95,42 @@ class _Job:
             listener.write(data)
 
 
+class _Monitors:
+    """Those of one job."""
+
+    def __init__(self) -> None:
+        self._queues: list[asyncio.Queue[tuple[bytes, asyncio.StreamWriter]]] = []
+        self._has_asked_once = False
+
+    async def attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._queues.append(queue := asyncio.Queue())
+        try:
+            while True:
+                question, asker = await queue.get()
+                if not asker.is_closing():
+                    _write_frame(writer, question)
+                    _write_frame(asker, await _read_frame(reader))
+        finally:
+            self._queues.remove(queue)
+
+    def ask(self, question: Any, once: bool, asker: asyncio.StreamWriter) -> None:
+        """Of the questions that are to be asked only `once`, all but the first are declined."""
+        if once and self._has_asked_once:
+            _write_frame(asker, b"null")
+            return
+        self._has_asked_once |= once
+        _write_frame(asker, b"%d" % len(self._queues))
+        for queue in self._queues:
+            queue.put_nowait((json.dumps(question).encode(), asker))
+
+
 class _Coordinator:
     def __init__(self, secret: str, link_seconds: float) -> None:
         self._secret = secret
         self._link_seconds = link_seconds
         self._jobs: set[_Job] = set()  # those that have a listener
         self._forming: dict[str, _Job] = {}
+        self._monitors: dict[str, _Monitors] = defaultdict(_Monitors)
 
     async def run(self, listeners: list[socket.socket]) -> None:
         """Until our starter has gone, which ends the input, and every client too."""
@@ -122,15 +157,24 @@ class _Coordinator:
             reply_in_time = await asyncio.wait_for(reply, HANDSHAKE_SECONDS)
             writer.write(answer_to(reply_in_time, nonce, self._secret))
             watch_link(writer.get_extra_info("socket"), self._link_seconds)
-            await self._attend(reader, writer)
+            greeting = json.loads(await _read_frame(reader))
+            if isinstance(greeting, list):
+                await self._attend(reader, writer, *greeting)
+            elif "monitor" in greeting:
+                await self._monitors[greeting["monitor"]].attend(reader, writer)
+            else:
+                self._monitors[greeting["ask"]].ask(greeting["question"], greeting["once"], writer)
+                await reader.read()
         except (OSError, EOFError, asyncio.TimeoutError, asyncio.CancelledError):
             pass  # cancelled as the coordinator ends, which some Pythons would log as an error
         except Exception as error:
             _crash(asyncio.get_running_loop(), {"exception": error})
         writer.close()
 
-    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        name, rank, size = json.loads(await _read_frame(reader))
+    async def _attend(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter,
+        name: str, rank: int, size: int,
+    ) -> None:  # fmt: skip
         job = self._forming.setdefault(name, _Job(size))
         if rank not in job.absent:
             return
@@ -164,6 +208,11 @@ def _crash(loop: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
 async def _read_frame(reader: asyncio.StreamReader) -> bytes:
     (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
     return await reader.readexactly(length)
+
+
+def _write_frame(writer: asyncio.StreamWriter, body: bytes) -> None:
+    if not writer.is_closing():
+        writer.write(LENGTH.pack(len(body)) + body)
 
 
 def main(listeners: list[socket.socket], secret: str, link_seconds: float) -> None:

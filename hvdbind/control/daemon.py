@@ -20,6 +20,7 @@ from typing import Any
 
 from hvdbind.bootstrap.host import fill_standard_descriptors
 from hvdbind.bootstrap.launch import CoordinatorAddress
+from hvdbind.control import links
 
 # A scheduler sends these to every process, and the ranks still need collectives while they save.
 _SURVIVED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -94,8 +95,7 @@ def listen(host: str) -> socket.socket:
 
 
 def endpoint_of(listener: socket.socket) -> str:
-    address, port, *_ = listener.getsockname()
-    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+    return links.endpoint(listener.getsockname())
 
 
 class CoordinatorProcess(Daemon):

@@ -8,6 +8,7 @@ import socket
 import struct
 import weakref
 from contextlib import ExitStack, suppress
+from typing import Any
 
 NONCE_BYTES = PROOF_BYTES = 32
 HANDSHAKE_SECONDS = 10
@@ -25,16 +26,22 @@ def proof(secret: str, role: bytes, nonces: bytes) -> bytes:
     return hmac.digest(secret.encode(), role + nonces, "sha256")
 
 
-def split_endpoint(endpoint: str) -> tuple[str, int]:
+def endpoint(address: tuple[Any, ...]) -> str:
+    """A socket's address as text."""
+    host, port, *_ = address
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_endpoint(text: str) -> tuple[str, int]:
     """The host and the port of "10.0.0.1:80" or "[fd00::1]:80"."""
-    host, _, port = endpoint.rpartition(":")
+    host, _, port = text.rpartition(":")
     return host.strip("[]"), int(port)
 
 
-def connect(endpoint: str, secret: str, seconds: float) -> socket.socket:
+def connect(server_at: str, secret: str, seconds: float) -> socket.socket:
     with ExitStack() as on_failure:
         server = on_failure.enter_context(
-            socket.create_connection(split_endpoint(endpoint), seconds)
+            socket.create_connection(split_endpoint(server_at), seconds)
         )
         _sockets.add(server)
         ours = os.urandom(NONCE_BYTES)

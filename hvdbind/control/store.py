@@ -34,6 +34,7 @@ class Connection:
         self.link_failed = False  # as opposed to the coordinator's end of it being closed
         self.own_address: str = self._socket.getsockname()[0]
         self.coordinator_address: str = self._socket.getpeername()[0]
+        self.endpoint = links.endpoint(self._socket.getpeername())
         self._sending = threading.RLock()
         self.send(json.dumps([job, rank, size]).encode())
 

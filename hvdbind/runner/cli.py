@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -45,12 +46,25 @@ def main(arguments: Sequence[str] | None = None, as_horovodrun: bool = False) ->
         if options.check_build:
             write_all(1, os.fsencode(f"{check_build()}\n"))
             return 0
+        if options.status:
+            return _show_status(options)
         return _launch(make_plan(options, as_horovodrun), options.command[0])
     except UsageError as error:
         flags.parser().exit(2, f"{flags.parser().format_usage()}hvdrun: error: {error}\n")
     except (OSError, ValueError) as error:
         _say(str(error))
         return 1
+
+
+def _show_status(options: Namespace) -> int:
+    from hvdbind.status.command import show  # which needs the compiled core
+
+    if len(options.command) > 1 or options.num_proc:
+        raise UsageError("--status starts no job. It takes the id of one that is running")
+    text = show("".join(options.command), options.stacks, options.json)
+    with suppress(BrokenPipeError):  # as in a pipe to `head`
+        write_all(1, f"{text}\n".encode(sys.getfilesystemencoding(), "backslashreplace"))
+    return 0
 
 
 def _launch(plan: Plan, program: str) -> int:

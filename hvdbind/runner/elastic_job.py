@@ -175,7 +175,8 @@ class ElasticJob:
             raise ChildProcessError(f"the job needs reset {resets}, past --reset-limit {limit}.")
         self._dismissed += [n for n in self._live() if self._seeks_place(n) and n not in members]
         generation = {launch.GENERATION: str(resets + 1)}
-        places = [{**p, **generation} for p in self._group.places(list(map(self._host, members)))]
+        hosts = list(map(self._host, members))
+        places = [{**p, **generation} for p in self._group.places(hosts, resets + 1)]
         self._membership = Membership(
             members, [], resets + 1, places, lost_coordinators=self._group.lost_coordinators
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -13,7 +14,10 @@ from hvdbind.bootstrap import settings
 from hvdbind.runner.hosts import MOST_SLOTS, MOST_SLOTS_PER_HOST
 
 # horovodrun lacks these, so they must not make one of its abbreviations ambiguous.
-_OUR_OWN = ("--engine", "--as-horovod", "--report", "--grace-period", "--torch-distributed")
+_OUR_OWN = (
+    "--engine", "--as-horovod", "--report", "--grace-period", "--torch-distributed",
+    "--status", "--stacks", "--json", "--state-dir", "--state-seconds",
+)  # fmt: skip
 
 
 class UsageError(ValueError):
@@ -69,6 +73,13 @@ def amount(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected a number from 0 up, not {text!r}")
 
 
+def _folder(text: str) -> str:
+    """The program may change its working directory."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("expected a folder, not an empty text")
+    return os.path.abspath(text)
+
+
 def _mebibytes(text: str) -> int:
     return int(amount(text) * 2**20)
 
@@ -117,7 +128,8 @@ def parser() -> Parser:
     """An option whose destination is in capitals is a variable for the ranks."""
     flags = Parser(
         prog="hvdrun",
-        usage="hvdrun -np N [options] [--] command ...",
+        usage="hvdrun -np N [options] [--] command ...\n"
+        "       hvdrun --status [JOB] [--stacks] [--json]",
         description="Runs a command as the ranks of one job. Takes all of horovodrun's flags.",
         allow_abbrev=False,
     )
@@ -135,11 +147,19 @@ def parser() -> Parser:
     add("-cb", "--check-build", action="store_true", help="show which engines serve each framework")
     add("-v", "--version", action="version", version=hvdbind.__version__)
     add("command", nargs=argparse.REMAINDER, help="the program and its arguments")
+    _add_status(flags.add_argument_group("a running job"))
     _add_hosts(flags.add_argument_group("hosts"))
     _add_output(flags.add_argument_group("output"))
     _add_elastic(flags.add_argument_group("elastic training"))
     _add_variables(flags.add_argument_group("the engine"))
     return flags
+
+
+def _add_status(group: Any) -> None:
+    add = partial(group.add_argument, action="store_true")
+    add("--status", help="say what your jobs on this host are doing; JOB is an id or a pid")
+    add("--stacks", help="with --status: add the stack of every thread")
+    add("--json", help="with --status: for a program to read")
 
 
 def _add_hosts(group: Any) -> None:
@@ -175,6 +195,9 @@ def _add_elastic(group: Any) -> None:
     add("--reset-limit", type=resets, help="fail after more resets than this")
     seconds = partial(add, type=amount, metavar="SECONDS")
     seconds("--elastic-timeout", help="how long to wait for enough ranks (600)")
+    folder = "write commits there, and resume from them"
+    add("--state-dir", dest=settings.STATE_DIR, type=_folder, metavar="DIR", help=folder)
+    seconds("--state-seconds", dest=settings.STATE_SECONDS, help="between two writes (300)")
     seconds("--blacklist-cooldown-range", nargs=2, help="when to try a failed slot again (never)")
 
 

@@ -30,6 +30,11 @@ def parse(arguments: Sequence[str]) -> Namespace:
     parser = flags.parser()
     given, command = parser.split(arguments)
     options = parser.parse_args(given)
+    if options.status:  # its flags may follow the job
+        options = parser.parse_args(given + parser.split(command[1:])[0])
+        command = command[:1] + parser.split(command[1:])[1]
+    elif options.stacks or options.json:
+        raise UsageError("--stacks and --json go with --status")
     if options.config_file:
         from hvdbind.runner.config_file import read_config  # which imports YAML
 
@@ -98,6 +103,9 @@ def _mention_idle_flags(options: Namespace, is_elastic: bool, launcher: str | No
         "--mpi": () if launcher else ("mpi_args", "binding_args"),
         "a job that hvdrun starts itself, as with --gloo": ("grace_period",) if launcher else (),
     }
+    variables = {**settings.environment(), **options.assignments, **_flagged(options)}
+    if vars(options)[settings.STATE_SECONDS] is not None and not variables.get(settings.STATE_DIR):
+        raise UsageError("--state-seconds needs --state-dir")
     for need, names in needs.items():
         for name in names:
             if vars(options)[name] not in (None, ""):
@@ -175,8 +183,12 @@ def _engine(options: Namespace, spread: bool, elastic: bool) -> str:
     return engine
 
 
+def _flagged(options: Namespace) -> dict[str, str]:
+    return {k: str(v) for k, v in vars(options).items() if k.isupper() and v is not None}
+
+
 def _environment(options: Namespace, engine: str) -> dict[str, str]:
-    flagged = {k: str(v) for k, v in vars(options).items() if k.isupper() and v is not None}
+    flagged = _flagged(options)
     if options.network_interface:
         names = ",".join(options.network_interface)
         flagged.update({settings.INTERFACE: names, "NCCL_SOCKET_IFNAME": names})
@@ -204,6 +216,7 @@ def _for_horovodrun(options: Namespace, hosts: list[Host]) -> list[str]:
     """The flags as they were given, less our own, and with the hosts in a form that it reads."""
     ours = flags.Parser(add_help=False, allow_abbrev=False)
     ours.add_argument("--engine", "--grace-period", "-H", "--hosts", "-hostfile", "--hostfile")
+    ours.add_argument("--state-dir", "--state-seconds")
     ours.add_argument("--as-horovod", "--torch-distributed", action="store_true")
     listed = ["-H", ",".join(map(str, hosts))] * bool(options.hosts or options.hostfile)
     return [*listed, *ours.parse_known_args(options.given)[1]]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from hvdbind.bootstrap.worker_events import LEFT, Membership
+from hvdbind.bootstrap.worker_events import DISAGREES, LEFT, Membership
 from hvdbind.runner.backend import Backend
 from hvdbind.runner.elastic_job import ElasticJob
 from hvdbind.runner.hosts import HERE, assign
@@ -95,4 +95,6 @@ def _blame(group: WorkerGroup, failed: Iterable[int], members: list[int]) -> Fai
     message = f"rank {members.index(first)}{where} failed first: {worker.fate()}"
     if group.relay.last_to_complain != first and (words := group.relay.last_words(first)):
         message += f" It said:\n{words}"
+    if said := next(filter(None, (each.entries.get(DISAGREES) for each in group.workers)), None):
+        message += f"\n{said}"
     return Failure(worker, status if status > 0 else 128 - status, message)

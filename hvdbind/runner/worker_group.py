@@ -9,9 +9,11 @@ import math
 import signal
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from hvdbind.bootstrap.launch import JOB
 from hvdbind.bootstrap.placement import rank_variables
 from hvdbind.bootstrap.worker_events import JOINED, LEFT, MEMBERSHIP, Membership
 from hvdbind.control.daemon import CoordinatorProcess
@@ -21,6 +23,8 @@ from hvdbind.runner.hosts import HERE, own_name
 from hvdbind.runner.output import Relay
 from hvdbind.runner.plan import Plan
 from hvdbind.runner.signals import ENDING, Signals
+from hvdbind.status.board import LAUNCHING, Contact
+from hvdbind.status.posting import Poster, job_id
 
 POLL_SECONDS = 0.02
 STOP_SECONDS = 2.0  # after a failure, between asking the other ranks to stop and killing them
@@ -66,6 +70,7 @@ class WorkerGroup:
         self._job = new_job()
         self._coordinator: CoordinatorProcess | None = None
         self._grace_ends = math.inf
+        self._poster: Poster | None = None
         self.relay = Relay(plan.size, plan.log_folder, plan.timestamps, plan.output)
 
     @property
@@ -77,7 +82,7 @@ class WorkerGroup:
     def is_out_of_time(self) -> bool:
         return self.is_ending and (self._signals.repeated or time.monotonic() > self._grace_ends)
 
-    def places(self, hosts: list[str]) -> list[dict[str, str]]:
+    def places(self, hosts: list[str], generation: int = 0) -> list[dict[str, str]]:
         """The variables of ranks on these hosts, with those of a coordinator if they need one.
 
         The coordinator is new each time, since the last one may be the reason for a reset.
@@ -85,11 +90,27 @@ class WorkerGroup:
         self._check_coordinator()
         self._stop_coordinator()
         environment, all_here = self._plan.environment, set(hosts) == {HERE}
-        if not needs_coordinator(hosts, environment):
-            return self.rank_variables(hosts)
-        coordinator = self._coordinator = start_coordinator(environment, all_here)
-        self._trace(f"the coordinator listens at {coordinator.address.endpoints}")
-        return [{**own, **coordinator.address.variables()} for own in self.rank_variables(hosts)]
+        places = self.rank_variables(hosts)
+        if needs_coordinator(hosts, environment):
+            coordinator = self._coordinator = start_coordinator(environment, all_here)
+            self._trace(f"the coordinator listens at {coordinator.address.endpoints}")
+            places = [{**own, **coordinator.address.variables()} for own in places]
+        if self._poster or HERE not in hosts:
+            with suppress(OSError, ImportError):  # the job runs all the same
+                self._announce([own["HOROVOD_HOSTNAME"] for own in places], generation)
+        return places
+
+    def _announce(self, hosts: list[str], generation: int) -> None:
+        """Lets `hvdrun --status` find the job on this host, which has none of its ranks."""
+        job, contact = job_id(self._job[JOB]), None
+        if self._coordinator:
+            endpoints, secret = self._coordinator.address
+            contact = Contact(endpoints.partition(",")[0], secret, job)
+        self._poster = self._poster or Poster(job, self._plan.command)
+        self._poster.post(
+            job=job, phase=LAUNCHING, generation=generation, size=len(hosts), contact=contact,
+            roster=[(host, None) for host in hosts],
+        )  # fmt: skip
 
     def rank_variables(self, hosts: list[str]) -> list[dict[str, str]]:
         """What tells each rank its place, and the name by which its peers know its host."""
@@ -254,6 +275,8 @@ class WorkerGroup:
         for agent in agents:
             agent.reap(deadline)
         self._stop_coordinator()
+        if self._poster:
+            self._poster.close()
         self.relay.end_lines()
         deadline = time.monotonic() + CLOSING_SECONDS
         while not (

@@ -6,7 +6,7 @@ from hvdbind.common.extension import require
 require("torch")
 
 from hvdbind.common import *
-from hvdbind.torch import data, elastic
+from hvdbind.torch import data, elastic, profiling
 from hvdbind.torch.compression import Compression
 from hvdbind.torch.functions import (
     allgather_object,
@@ -47,6 +47,8 @@ from hvdbind.torch.mpi_ops import (
 from hvdbind.torch.mpi_ops import directed_ops as _directed
 from hvdbind.torch.optimizer import DistributedOptimizer
 from hvdbind.torch.sync_batch_norm import SyncBatchNorm
+
+profiling.follow_the_profiler()
 
 send = _directed.send
 send_async = _directed.send_async

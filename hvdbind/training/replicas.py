@@ -25,6 +25,7 @@ from hvdbind.common import job
 from hvdbind.common.process_sets import ProcessSet, own_members
 from hvdbind.contract.errors import DIFFERENCE, ReplicasDiffer
 from hvdbind.contract.ops import name_ranks
+from hvdbind.status import posting
 
 # How far apart replicas are whose checksums differ, and whether rounding explains that. The lowest
 # rank sends its values to the others. None of this happens in a step that finds equal checksums.
@@ -203,6 +204,7 @@ class ReplicaCheck:
 
     def contribute(self, measure: Callable[[], Replica]) -> list[int]:
         """WIDTH numbers, of which the first is 1. Call it before the step moves a weight."""
+        posting.count_step()
         self._bypassed, self._is_waiting = None, self._must_wait()
         if self._is_waiting:
             self._delay -= 1

@@ -22,6 +22,7 @@ from hvdbind.engines.native.recording import Recorder
 from hvdbind.engines.native.staging import Staging
 from hvdbind.engines.native.stalls import StallInspector
 from hvdbind.engines.native.wording import SHUT_DOWN, Wording
+from hvdbind.status import posting
 
 if TYPE_CHECKING:
     from hvdbind.engines.native.gpu import Router
@@ -56,6 +57,7 @@ class NativeEngine:
         rank, size = self.place.rank, self.place.size
         self._wording = Wording(rank)
         self._core = _native.Engine(rank, size, self._wording, connection.arena, connection.network)
+        posting.follow(self._core)
         if connection.network:
             connection.network.carrier.on_departure(self._core.report_gone)
         self._recorder = Recorder(self._core, rank, self._wording)
@@ -119,7 +121,8 @@ class NativeEngine:
         if path := settings.timeline():
             self.start_timeline(path, False)
         if settings.wants_report():
-            self._recorder.start_stopwatch()
+            network = self._connection.network
+            self._recorder.start_stopwatch(network.link_speeds if network else {})
         return [Members(known.index(ranks), ranks) for ranks in self._initial]
 
     def add_process_set(self, ranks: tuple[int, ...]) -> Members:

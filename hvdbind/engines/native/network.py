@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import socket
 from collections import Counter
 from concurrent import futures
@@ -30,6 +31,8 @@ from hvdbind.control.daemon import CoordinatorProcess
 from hvdbind.control.relay import Tree
 from hvdbind.control.store import Connection, Store
 from hvdbind.control.tree import join_tree, tick_for
+from hvdbind.engines.native.link_speeds import measure_links
+from hvdbind.status import monitor, posting
 from hvdbind.transports.carrier import Carrier, Library
 from hvdbind.transports.mpi import MpiLibrary
 
@@ -57,6 +60,7 @@ class Network(NamedTuple):
     carrier: Carrier
     fusion_bytes: int
     arena: _native.Arena | None
+    link_speeds: dict[int, float]  # in bytes a second, to a few ranks of other hosts
 
     @property
     def link(self) -> int:
@@ -71,11 +75,13 @@ class _PeerInfo(NamedTuple):
     """What each rank tells the others. Rank 0's settings hold for all."""
 
     host: str
+    pid: int
     own_address: str
     coordinator_address: str
     fusion_bytes: int
     hierarchical: bool
     tick_seconds: float
+    wants_report: bool
 
 
 def connect(
@@ -95,14 +101,22 @@ def connect(
         )
         store = Store(connection)
         on_failure.callback(store.close)
+        if not group.one_host:
+            is_shared = bool(launch.coordinator)
+            monitor.join(
+                connection.endpoint, coordinator.secret, is_shared, settings.link_seconds()
+            )
         stall_check = InitStallCheck(group)
         if group.rank:
             stall_check.defer()
         fetch = partial(_fetch, store, group, stall_check)
-        peer = this_host(), connection.own_address, connection.coordinator_address
+        peer = this_host(), os.getpid(), connection.own_address, connection.coordinator_address
         choices = settings.fusion_bytes(), hierarchical, tick_for(settings.stall_limits())
-        peers = _meet(store, fetch, group, terms, _PeerInfo(*peer, *choices))
+        own = _PeerInfo(*peer, *choices, settings.wants_report())
+        peers = _meet(store, fetch, group, terms, own)
         address, hosts = _own_address(peers, group.rank), [peer.host for peer in peers]
+        if hosts.index(own.host) == group.rank:
+            posting.post(roster=[(peer.host.rsplit(" ", 3)[0], peer.pid) for peer in peers])
         if peers[0].hierarchical:
             shm.check_room(max(Counter(hosts).values()))
         tick, link_seconds = peers[0].tick_seconds, settings.link_seconds()
@@ -111,21 +125,23 @@ def connect(
         on_failure.callback(links.close, link)
 
         library: Library
+        check = partial(_check_peers, store, group, stall_check)
         if world and name == "mpi":
             library = MpiLibrary(world)
         else:
             library = _set_up_aside(
                 partial(gloo.GlooLibrary, group.rank, group.size, address, store.publish, fetch),
-                partial(_check_peers, store, group, stall_check),
+                check,
             )
         resources.callback(library.close)
+        speeds = measure_links(library, hosts, group.rank, check) if peers[0].wants_report else {}
         arena = _share_memory(group, hosts) if peers[0].hierarchical else None
         on_failure.pop_all()
         carrier = Carrier(library, store, group.rank, resources.pop_all())
     numbers = {host: number for number, host in enumerate(dict.fromkeys(hosts))}
     return Network(
         places(hosts)[group.rank], [numbers[host] for host in hosts], address, coordinator.secret,
-        link, relay_host, tick, carrier, peers[0].fusion_bytes, arena,
+        link, relay_host, tick, carrier, peers[0].fusion_bytes, arena, speeds,
     )  # fmt: skip
 
 

@@ -10,7 +10,7 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 
 from hvdbind.contract.engine import RESULT_ROWS, Place, Submission
-from hvdbind.contract.framework import Spec, Tensor, UnscheduledFramework
+from hvdbind.contract.framework import Spec, Tensor, UnscheduledFramework, summarize
 from hvdbind.contract.ops import (
     ALLGATHER,
     ALLTOALL,
@@ -94,6 +94,7 @@ class Description:
         self.rows = self._own_rows()
         self.inputs = list(map(self._input, self.specs)) or [_RECEIVED] * (self.motion == SCATTER)
         self.signature = json.dumps(self._signature(change))
+        self.summary = summarize(self.specs)
         # A digest is never reused, so no rank need know which plans another one still has.
         self.digest = blake2b(self.signature.encode(), digest_size=16).digest()
 

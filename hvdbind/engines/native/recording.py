@@ -1,4 +1,4 @@
-"""Turns the core's records into a timeline, and into a report of how each rank's time divides."""
+"""Turns the core's records into a timeline, and passes them on to the report's stopwatch."""
 
 from __future__ import annotations
 
@@ -7,22 +7,20 @@ import fcntl
 import json
 import logging
 import os
-import statistics
+import socket
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from hvdbind.engines.native.report import WAITING, RankTimes, Stopwatch, report
 from hvdbind.engines.native.wording import Wording
 
 if TYPE_CHECKING:
     from hvdbind._native import Engine, Record
 
-COMPUTING, WAITING, TRANSFERRING = ACTIVITIES = "computing", "waiting", "transferring"
-NOTICEABLE = 0.05  # of the run
-
-_TIMES = "times "  # begins a note that has a rank's seconds in each activity
+_TIMES = "times "  # begins a note that has a rank's part of the report
 _END = b"\n]\n"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -33,8 +31,9 @@ class Recorder:
     def __init__(self, core: Engine, rank: int, wording: Wording) -> None:
         self._core, self._rank, self._wording = core, rank, wording
         self._timeline: _Timeline | None = None
-        self._stopwatch: _Stopwatch | None = None
-        self._times: dict[int, dict[str, float]] = {}
+        self._stopwatch: Stopwatch | None = None
+        self._link_speeds: dict[int, float] = {}
+        self._times: dict[int, RankTimes] = {}
         self._lock = threading.RLock()
 
     def start_timeline(self, path: str, job: str) -> None:
@@ -51,8 +50,8 @@ class Recorder:
             if timeline:
                 timeline.close()
 
-    def start_stopwatch(self) -> None:
-        self._stopwatch = _Stopwatch()
+    def start_stopwatch(self, link_speeds: dict[int, float]) -> None:
+        self._stopwatch, self._link_speeds = Stopwatch(), link_speeds
         self._core.set_recording(True)
 
     def flush(self) -> None:
@@ -68,55 +67,17 @@ class Recorder:
             self.flush()
             if self._stopwatch:
                 seconds = self._stopwatch.read(time.monotonic())
-                self._core.publish(_TIMES + json.dumps([self._rank, seconds]))
+                own = RankTimes(socket.gethostname(), seconds, list(self._link_speeds.items()))
+                self._core.publish(_TIMES + json.dumps([self._rank, own]))
 
     def hear(self, note: str) -> None:
         if note.startswith(_TIMES):
-            rank, seconds = json.loads(note.removeprefix(_TIMES))
-            self._times[rank] = seconds
+            rank, fields = json.loads(note.removeprefix(_TIMES))
+            self._times[rank] = RankTimes(*fields)
 
     def table(self) -> str:
         """Of the times that the ranks have published, if any have."""
-        lines = ["rank" + "".join(f"{name:>18}" for name in ACTIVITIES)]
-        for rank, seconds in sorted(self._times.items()):
-            total = sum(seconds.values())
-            cells = (f"{seconds[name]:10.2f} s {seconds[name] / total:5.0%}" for name in ACTIVITIES)
-            lines.append(f"{rank:4}{''.join(cells)}")
-        return "\n".join([*lines, _conclusion(self._times)]) if self._times else ""
-
-
-class _Stopwatch:
-    """Each moment goes to one activity: a transfer if there is one, else any wait."""
-
-    def __init__(self) -> None:
-        self._seconds = dict.fromkeys(ACTIVITIES, 0.0)
-        self._under_way = {TRANSFERRING: 0, WAITING: 0, COMPUTING: 1}
-        self._since = time.monotonic()
-
-    def count(self, records: list[Record]) -> None:
-        """TensorFlow and MXNet wait in their own schedulers, so all of their op's time counts."""
-        for record in records:
-            if record.activity != "op" or record.holds_up_a_framework:
-                self.read(record.time)
-                activity = WAITING if record.activity == "op" else record.activity
-                self._under_way[activity] += -1 if record.ends else 1
-
-    def read(self, now: float) -> dict[str, float]:
-        current = next(name for name, count in self._under_way.items() if count > 0)
-        self._seconds[current] += now - self._since
-        self._since = now
-        return self._seconds
-
-
-def _conclusion(times: Mapping[int, Mapping[str, float]]) -> str:
-    """The rank that the others wait for is the one that waits least."""
-    waits = {rank: seconds[WAITING] for rank, seconds in times.items()}
-    straggler = min(waits, key=waits.__getitem__)
-    least = waits.pop(straggler)
-    lead = statistics.fmean(waits.values()) - least if waits else 0
-    if lead <= NOTICEABLE * sum(times[straggler].values()):
-        return "There is no straggler."
-    return f"The straggler is rank {straggler}: the others waited {lead:.2f} s longer, on average."
+        return report(self._times) if self._times else ""
 
 
 class _Timeline:

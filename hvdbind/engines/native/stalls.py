@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import logging
 import math
+import operator
 import sys
 import threading
 import time
 import traceback
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import reduce
 from typing import TYPE_CHECKING, Callable, NamedTuple
 
 from hvdbind.bootstrap import stall_clock
@@ -18,12 +20,15 @@ from hvdbind.bootstrap.settings import StallLimits
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.ops import lowest, mask_of, name_mask, name_ranks, ranks_in
 from hvdbind.engines.native import wording
+from hvdbind.status import posting, reports
+from hvdbind.status.board import LongWait
 
 if TYPE_CHECKING:
     from hvdbind._native import Engine, Survey
 
 MOST_TITLES = 6
 LONG_SECONDS = 1.0  # after which a rank tells the others where it waits
+POSTED_SECONDS = 0.3  # after which a wait goes on the board
 DEFERENCE_SECONDS = 1.0  # in which the lowest waiting rank may report first, as users watch its log
 ECHO_SECONDS = 2.0  # after which a rank whose claim has not come back reports by itself
 CLAIMS_KEPT = 64
@@ -58,6 +63,7 @@ class StallInspector:
         self._survey: Survey = core.survey()
         self._declared = "", "", 0
         self._longest_match = 0.0
+        self._posted: list[tuple[str, int | str]] = []
         self.hear = self._reporter.hear
 
     def look(self) -> None:
@@ -72,6 +78,26 @@ class StallInspector:
         if state != self._declared:
             self._declared = state
             self._core.declare_waiting(*state)
+        self._post_waits()
+
+    def _post_waits(self) -> None:
+        """For `hvdrun --status`. Those that hold up a thread come first."""
+        all_ages = self._messages, self._transfers, self._matches
+        found = [each for ages in all_ages for each in ages.older_than(POSTED_SECONDS)]
+        if found:
+            blocking = {wording.title(waiter.label) for waiter in self._core.waiters()}
+            found.sort(key=lambda each: blocking.isdisjoint(each[0].titles))
+        found = found[:MOST_TITLES]
+        if (
+            gist := [(_listing(wait.titles[:1]), wait.awaited) for wait, _ in found]
+        ) != self._posted:
+            self._posted, now = gist, time.monotonic()
+            posting.post(
+                waits=[
+                    LongWait(title, who if isinstance(who, str) else ranks_in(who), now - seconds)
+                    for (title, who), (_, seconds) in zip(gist, found)
+                ]
+            )
 
     def _silent_relay(self, ranks: int) -> str | None:
         """One that stands between any of those ranks and the matcher."""
@@ -135,9 +161,18 @@ def _is_only_thread(thread: int) -> bool:
     return set(sys._current_frames()).difference(ours) == {thread}
 
 
+class _Report(NamedTuple):
+    text: str
+    awaited: int  # the ranks
+
+    def make(self) -> None:
+        """Only the rank that reports looks for them."""
+        warn(f"{self.text}\n{reports.locate(ranks_in(self.awaited))}".rstrip())
+
+
 class _OwnClaim(NamedTuple):
     number: int
-    report: str
+    report: _Report
     deadline: float
 
 
@@ -155,7 +190,7 @@ class _Reporter:
         self._count = 0
         self._winners: deque[list[Hashable]] = deque(maxlen=CLAIMS_KEPT)
 
-    def claim(self, report: str, due: list[Hashable], covered: list[Hashable]) -> None:
+    def claim(self, report: _Report, due: list[Hashable], covered: list[Hashable]) -> None:
         """The report is needed if one of `due` is unclaimed. It also tells of `covered`."""
         self._count += 1
         self._own.append(_OwnClaim(self._count, report, time.monotonic() + ECHO_SECONDS))
@@ -171,11 +206,11 @@ class _Reporter:
         if sender == self._rank and self._own and self._own[0].number == number:
             own = self._own.pop(0)
             if wins:
-                warn(own.report)
+                own.report.make()
 
     def report_unanswered(self) -> None:
         while self._own and time.monotonic() > self._own[0].deadline:
-            warn(self._own.pop(0).report)
+            self._own.pop(0).report.make()
 
 
 def warn(report: str) -> None:
@@ -193,13 +228,14 @@ class Ages:
         reporter: _Reporter | None,
     ) -> None:
         self._rank, self._limits, self._sites, self._reporter = rank, limits, sites, reporter
+        self._current: dict[Hashable, Wait] = {}
         self._since: dict[Hashable, float] = {}
         self._reported: set[Hashable] = set()
 
     def check(self, waits: Iterable[Wait]) -> float:
         """Takes all current waits, and returns the longest. Raises at the shutdown limit."""
         now = stall_clock.now()
-        current = {wait.identity: wait for wait in waits}
+        current = self._current = {wait.identity: wait for wait in waits}
         self._since = {key: self._since.get(key, now - w.seconds) for key, w in current.items()}
         self._reported.intersection_update(current)
         longest = now - min(self._since.values(), default=now)
@@ -208,7 +244,7 @@ class Ages:
             return longest
 
         def older_than(limit: float) -> list[Wait]:
-            return [current[key] for key, since in self._since.items() if now - since > limit]
+            return [wait for wait, _ in self.older_than(limit)]
 
         ours = [wait for wait in older_than(report) if lowest(wait.waiting) == self._rank]
         left = older_than(report + min(report, DEFERENCE_SECONDS))
@@ -218,16 +254,24 @@ class Ages:
             covered = {wait.identity for wait in stalled}
             self._reported.update(covered)
             text = f"stalled for {report:g} s: {self._describe(stalled)}"
+            masks = (wait.awaited for wait in stalled if isinstance(wait.awaited, int))
+            found = _Report(text, reduce(operator.or_, masks, 0))
             if self._reporter:
-                self._reporter.claim(text, list(due), list(covered - due))
+                self._reporter.claim(found, list(due), list(covered - due))
             else:
-                warn(text)
+                found.make()
         if expired := older_than(shutdown):
             raise HorovodInternalError(
                 f"stalled for {shutdown:g} s, which is "
                 f"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS: {self._describe(expired)}"
             )
         return longest
+
+    def older_than(self, seconds: float) -> list[tuple[Wait, float]]:
+        """With the age of each."""
+        now = stall_clock.now() if self._since else 0
+        ages = ((self._current[key], now - since) for key, since in self._since.items())
+        return [(wait, age) for wait, age in ages if age > seconds]
 
     def _describe(self, waits: list[Wait]) -> str:
         titles: dict[int | str, list[str]] = {}
@@ -251,6 +295,6 @@ def _name(awaited: int | str) -> str:
     return awaited if isinstance(awaited, str) else name_mask(awaited)
 
 
-def _listing(titles: list[str]) -> str:
+def _listing(titles: Sequence[str]) -> str:
     more = len(titles) - MOST_TITLES
     return ", ".join(titles[:MOST_TITLES]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,43 @@
+"""The monitor: a process that reads its host's board for the other hosts of a job.
+
+It answers when none of the host's ranks could. It listens on no port: questions come through its
+connection to the coordinator, and it ends with that.
+"""
+
+from __future__ import annotations
+
+import json
+import socket
+from contextlib import closing, suppress
+from typing import Any
+
+from hvdbind.bootstrap.group import socket_name
+from hvdbind.control import links
+from hvdbind.control.daemon import Daemon
+from hvdbind.status import posting
+from hvdbind.status.board import Boards, Contact
+from hvdbind.status.survey import pack, survey_host
+
+
+def join(endpoint: str, secret: str, serves_other_jobs: bool, link_seconds: float) -> None:
+    """For a rank that has reached the coordinator. The first of each host starts the monitor."""
+    if not posting.own:
+        return
+    job = posting.own.notice.job
+    contact = Contact(endpoint, secret, job if serves_other_jobs else "")
+    posting.post(contact=contact)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as seat, suppress(OSError):
+        seat.bind(socket_name(f"monitor {job} {endpoint}"))
+        Daemon("monitor", __name__, [seat], [job, contact, link_seconds]).release()
+
+
+def main(seat: list[socket.socket], job: str, fields: list[Any], link_seconds: float) -> None:
+    contact = Contact(*fields)
+    with suppress(OSError), closing(Boards()) as boards:
+        boards.keep_only(job)  # which then outlasts its ranks
+        with links.connect(contact.endpoint, contact.secret, link_seconds) as coordinator:
+            coordinator.settimeout(None)
+            links.watch_link(coordinator, link_seconds)
+            links.send_frame(coordinator, json.dumps({"monitor": contact.channel}).encode())
+            while question := links.receive_frame(coordinator):
+                links.send_frame(coordinator, pack(survey_host(boards, job, json.loads(question))))
