@@ -232,7 +232,7 @@ class Dispatcher:
     ) -> FlaggedHandle: ...
     def run(self, framework: Any, call: Any, tensors: Any, in_place: bool, /) -> list[Any]: ...
     def on_profiling(self, flags: dict[str, Any], name: str, enter: Callable[..., Any], /) -> None:
-        """While `flags[name]` is True, `enter` gets the arguments of `start` and whether to wait."""
+        """While `flags[name]` is True, `enter` gets the arguments of `start` and `waits`."""
 
     def start_unprofiled(
         self, framework: Any, call: Any, tensors: Any, in_place: bool, blocking: bool, /

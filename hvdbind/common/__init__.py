@@ -30,6 +30,7 @@ from hvdbind.common.basics import (
     rocm_built,
     shutdown,
     size,
+    skipped_steps,
     start_timeline,
     stop_timeline,
 )
@@ -83,6 +84,7 @@ __all__ = [
     "rocm_built",
     "shutdown",
     "size",
+    "skipped_steps",
     "start_timeline",
     "stop_timeline",
 ]

@@ -199,6 +199,11 @@ def is_homogeneous() -> bool:
     return job.current().place.is_homogeneous
 
 
+def skipped_steps() -> int:
+    """Returns how many steps this process has left out under HVDBIND_CHECK_FINITE=skip."""
+    return job.skipped_steps
+
+
 def _feature(query: str) -> Any:
     """Answers a question about libraries for the engine that runs or would run the job."""
     if job.running:

@@ -14,6 +14,7 @@ from hvdbind.common import basics, job, membership
 from hvdbind.common.snapshots import LiveObjects, contents, refill, trace
 from hvdbind.contract.errors import (
     DIFFERENCE,
+    NOT_FINITE,
     HorovodInternalError,
     HostsUpdatedInterrupt,
     ReplicasDiffer,
@@ -163,7 +164,7 @@ def _settle() -> None:
 
 def raise_if_recoverable(error: Exception, text: str) -> None:
     """For a collective's failure that a graph has passed on as its framework's own error."""
-    if DIFFERENCE not in text:  # as with ReplicasDiffer, a reset would only hide it
+    if DIFFERENCE not in text and NOT_FINITE not in text:  # which a reset would only hide
         raise HorovodInternalError(text) from error
 
 

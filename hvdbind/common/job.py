@@ -74,6 +74,7 @@ class Job:
 
 
 running: Job | None = None
+skipped_steps = 0  # by this process, in whichever job
 # Each waits for the ops that a framework has queued, and that will take their turn when they run.
 queues: list[Callable[[], None]] = []
 # It has plans only while this process is in a job, so an op that finds one needs no other check.
@@ -105,6 +106,12 @@ def in_order() -> Job:
     for wait in queues:
         wait()
     return job
+
+
+def count_skipped_step() -> int:
+    global skipped_steps
+    skipped_steps += 1
+    return skipped_steps
 
 
 def _answer_for_unknown(handle: object) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 DIFFERENCE = "The replicas differ: "  # starts a ReplicasDiffer, as a graph passes on only text
+NOT_FINITE = "A gradient is not finite: "  # likewise, for a FloatingPointError
 
 
 class HorovodInternalError(RuntimeError):

@@ -14,8 +14,8 @@ A client sends an empty frame for each CREDIT_BYTES of the stream that it has re
 runs at most WINDOW_BYTES ahead of that. TCP's own window then never fills, however long a rank is
 busy. That matters because TCP_USER_TIMEOUT takes a window that stays full for a dead link.
 
-A client may instead be a host's monitor, or ask a question of the monitors. One who asks is told how
-many those are, and then gets the answer of each in a frame.
+A client may instead be a host's monitor, or ask a question of the monitors. One who asks is told
+how many those are, and then gets the answer of each in a frame.
 
 It runs as a daemon, which sees no site packages. So it imports only the standard library and links.
 """
@@ -103,7 +103,8 @@ class _Monitors:
         self._has_asked_once = False
 
     async def attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._queues.append(queue := asyncio.Queue())
+        queue: asyncio.Queue[tuple[bytes, asyncio.StreamWriter]] = asyncio.Queue()
+        self._queues.append(queue)
         try:
             while True:
                 question, asker = await queue.get()

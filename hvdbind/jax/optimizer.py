@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import partial
+from math import prod
 from typing import Any, Callable, NamedTuple
 
 import jax
@@ -22,8 +23,9 @@ from hvdbind.jax.mpi_ops import apply_to_leaves
 from hvdbind.jax.nesting import Nesting, is_probing
 from hvdbind.jax.primitive import Rider
 from hvdbind.jax.trees import is_numeric, read
+from hvdbind.training.finite import FiniteCheck, Suspects, names_at, positions_not_finite
 from hvdbind.training.reducer import Reducer
-from hvdbind.training.replicas import Replica, checksum
+from hvdbind.training.replicas import Replica, checksum, distinct_names
 from hvdbind.training.rules import GradientRule, check_passes
 from hvdbind.xla import ffi
 from hvdbind.xla.collectives import deliver
@@ -83,6 +85,7 @@ class _Reducing:
         self._inner = inner
         self._rule = rule
         self._checker = Checker(rule)
+        self._finite = FiniteCheck(rule.process_set)
         self._nesting = Nesting()
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
@@ -91,11 +94,27 @@ class _Reducing:
         if not self._rule.is_shared():
             return self._inner.update(updates, state, params, **extra)
         self._nesting.check(updates)
-        check = self._check_of(params)
+        check = self._checker.rider(list(_by_name(updates)), _by_name(params))
         if self._rule.op == Adasum:
-            updates, state = self._inner.update(updates, state, params, **extra)
-            return self._reduce(updates, check), state
-        # A line search or a plateau must see the same loss on every rank.
+            own, new_state = self._inner.update(updates, state, params, **extra)
+            updates = reduced = self._reduce(own, check)
+        else:
+            extra, reduced = self._shared(extra), self._reduce(updates, check)
+            updates, new_state = self._inner.update(reduced, state, params, **extra)
+        if not self._finite.skips:
+            return updates, new_state
+        is_finite = all_finite(reduced)
+        zeros = jax.tree.map(
+            lambda leaf: jnp.zeros_like(leaf) if is_numeric(leaf) else leaf, updates
+        )
+        return jax.tree.map(
+            lambda new, old: jnp.where(is_finite, new, old) if new is not old else new,
+            (updates, new_state),
+            (zeros, state),
+        )
+
+    def _shared(self, extra: dict[str, Any]) -> dict[str, Any]:
+        """A line search or a plateau must see the same loss on every rank."""
         shares: dict[str, Callable[[Any], Any]] = {
             "value": self._reduce_loss,
             "grad": self._reduce,
@@ -106,15 +125,7 @@ class _Reducing:
         for key, share in shares.items():
             if extra.get(key) is not None:
                 extra[key] = share(extra[key])
-        return self._inner.update(self._reduce(updates, check), state, params, **extra)
-
-    def _check_of(self, params: Any) -> Rider | None:
-        named = [pair for pair in jax.tree.leaves_with_path(params) if is_numeric(pair[1])]
-        if not named:
-            return None
-        paths, values = zip(*named)
-        names = [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
-        return self._checker.rider([name or "params" for name in names], read(values))
+        return extra
 
     def _reduce(self, tree: Any, check: Rider | None = None) -> Any:
         """Functions, and the placeholders for the gradients of integers, stay as they are."""
@@ -180,7 +191,19 @@ def _zeros(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.zeros_like(leaf) if is_numeric(leaf) else None, tree)
 
 
-# The replica check in eager and in jitted steps, where it rides in the op of the gradients.
+def _by_name(tree: Any) -> dict[str, Any]:
+    """The numeric leaves, in their order."""
+    pairs = [pair for pair in jax.tree.leaves_with_path(tree) if is_numeric(pair[1])]
+    names = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in pairs]
+    names = distinct_names([name or "params" for name in names])
+    return dict(zip(names, (leaf for _, leaf in pairs)))
+
+
+def all_finite(tree: Any) -> Tensor:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in _by_name(tree).values()], bool).all()
+
+
+# The checks in eager and in jitted steps, where they ride in the op of the gradients.
 
 _numbers = itertools.count()
 
@@ -193,18 +216,19 @@ class Checker:
         self._rule = rule
         self._number = next(_numbers)
 
-    def rider(self, names: Sequence[str], values: Sequence[Tensor], rate: Tensor = ()) -> Rider:
-        """The op reads the values only in the steps in which a comparison is due."""
+    def rider(self, grads: list[str], weights: Mapping[str, Tensor], rate: Tensor = ()) -> Rider:
+        """`grads` names the op's tensors. It reads the weights only when a comparison is due."""
         rule = self._rule
         fields = self._number, store_set(rule.process_set), rule.op, rule.predivide, self.delay
-        operands = jax.lax.stop_gradient([jnp.ravel(jnp.asarray(rate, float)), *values])
-        return Rider(partial(_reduce_and_check, *fields, names), operands)
+        values = [jnp.ravel(jnp.asarray(rate, float)), *read(list(weights.values()))]
+        instruction = partial(_reduce_and_check, *fields, grads, list(weights))
+        return Rider(instruction, jax.lax.stop_gradient(values))
 
 
 @ffi.register("jax.gradients")
 def _reduce_and_check(
     number: int, ranks: list[int] | None, op: int, predivide: float, delay: int,
-    names: list[str], structure: str,
+    grads: list[str], names: list[str], structure: str,
 ) -> ffi.Handler:  # fmt: skip
     """Each distinct instruction has a handler of its own, and so a check."""
     rule = GradientRule(op, predivide, restore_set(ranks), NoneCompressor, False)
@@ -215,7 +239,13 @@ def _reduce_and_check(
             rate, *values = map(Buffer.view, operands[len(results) :])
             return Replica(list(map(checksum, names, values)), rate.tolist())
 
-        arrived = reducer.reduce(call, list(map(Operand, operands, results)), measure)
+        own = Suspects()
+        if reducer.finite.is_on:
+            sent = (
+                (each.dtype, each.address, prod(each.shape)) for each in operands[: len(results)]
+            )
+            own = names_at(positions_not_finite(sent), grads)
+        arrived = reducer.reduce(call, list(map(Operand, operands, results)), measure, own)
         deliver(call.kind, arrived, results)
 
     return run

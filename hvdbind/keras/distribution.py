@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Callable
 
+from hvdbind.training.finite import FiniteCheck
 from hvdbind.training.rules import Options
 
 
@@ -20,6 +21,7 @@ class Distribution:
         self.lost_local_variables = False  # in a copy that could not find its own
         self.models: weakref.WeakSet[Any] = weakref.WeakSet()  # whose training step reduces
         self.minimizing = False
+        self._finite = FiniteCheck(options.rule.process_set)
         self._applying = False  # an outer optimizer has reduced, and is calling the inner one
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Distribution:
@@ -57,12 +59,22 @@ class Distribution:
                 "Pass each of them to its register_local_var()."
             )
         self._note_local(variables)
+        is_scaler = hasattr(optimizer, "inner_optimizer")
+        if not is_scaler and self._finite.skips and self.options.rule.may_be_shared():
+            apply = functools.partial(self._apply_if_finite, optimizer, variables, apply)
         with self.flag("_applying"):
             if self.options.passes > 1:
                 return self.steps.accumulate(
                     optimizer, grads, variables, apply, lambda: _count_pass(optimizer)
                 )
             return apply(self.steps.reduce(optimizer, grads, variables))
+
+    def _apply_if_finite(
+        self, optimizer: Any, variables: Sequence[Any], apply: Callable[..., Any], grads: Any
+    ) -> Any:
+        """The gradients of local variables differ between the ranks, so they have no say."""
+        shared = [grad for grad, each in zip(grads, variables) if each not in self.steps.local]
+        return self.steps.if_finite(optimizer, shared, variables, lambda: apply(grads))
 
     def computed(self, optimizer: Any, grads: Sequence[Any], variables: Sequence[Any]) -> Any:
         """Keras 2 lets a program ask the optimizer for gradients, and Horovod reduces those."""

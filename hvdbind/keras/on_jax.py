@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 
 import hvdbind.jax as hvd
+from hvdbind.bootstrap import settings
 from hvdbind.contract.framework import Tensor
 from hvdbind.jax.accumulation import HostSums
 from hvdbind.jax.internals import is_tracing
 from hvdbind.jax.mpi_ops import apply_to_leaves
-from hvdbind.jax.optimizer import Checker
+from hvdbind.jax.optimizer import Checker, all_finite
 from hvdbind.training.buckets import reduce_in_buckets
+from hvdbind.training.finite import SKIP
 from hvdbind.training.replicas import distinct_names
 from hvdbind.training.rules import LocalVariables, Options
 
@@ -55,14 +57,22 @@ class Steps:
     def _reduce_shared(self, optimizer: Any, grads: list[Any], shared: list[Any]) -> list[Any]:
         """A gradient that is None here counts as zero, since another rank may have it."""
         rule, names = self._options.rule, distinct_names([variable.path for variable in shared])
-        check = self._checker.rider(names, list(map(as_tensor, shared)), _rate(optimizer))
+        weights = dict(zip(names, map(as_tensor, shared)))
 
-        def reduce(number: int, bucket: list[Tensor]) -> list[Tensor]:
-            rider = None if number else check
-            return list(apply_to_leaves(rule.call(None), bucket, rule.compression, rider))
+        def reduce(number: int, bucket: list[tuple[str, Tensor]]) -> list[Tensor]:
+            own_names, tensors = map(list, zip(*bucket))
+            rider = self._checker.rider(own_names, {} if number else weights, _rate(optimizer))
+            return list(apply_to_leaves(rule.call(None), tensors, rule.compression, rider))
 
-        dense = list(map(_dense, grads, shared))
-        return reduce_in_buckets(reduce, dense, shared, self._options.groups)
+        named: list[Any] = list(zip(names, map(_dense, grads, shared)))
+        # Each bucket would count the step that it skips.
+        groups = None if settings.check_finite() == SKIP else self._options.groups
+        return reduce_in_buckets(reduce, named, shared, groups)
+
+    def if_finite(
+        self, optimizer: Any, grads: list[Any], variables: Sequence[Any], apply: Callable[[], Any]
+    ) -> Any:
+        return _either(all_finite(grads), apply, list, [*variables, *optimizer.variables])
 
     def accumulate(
         self,
@@ -73,22 +83,30 @@ class Steps:
         skip: Callable[[], Any],
     ) -> Any:
         sums, due = self._sums.add(list(map(_dense, grads, variables)))
-        if not is_tracing():
-            return apply(self.reduce(optimizer, sums, variables)) if due else skip()
-        state = [*variables, *optimizer.variables]
 
-        def outcome(action: Callable[[], Any]) -> list[Tensor]:
-            """A branch of a cond may not leave its values in the variables."""
-            before = list(map(as_tensor, state))
-            action()
-            after = list(map(as_tensor, state))
-            _assign(state, before)
-            return after
+        def step() -> Any:
+            return apply(self.reduce(optimizer, sums, variables))
 
-        def step() -> None:
-            apply(self.reduce(optimizer, sums, variables))
+        return _either(due, step, skip, [*variables, *optimizer.variables])
 
-        return _assign(state, jax.lax.cond(due, lambda: outcome(step), lambda: outcome(skip)))
+
+def _either(
+    condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any], state: list[Any]
+) -> Any:
+    """Runs one of two actions, which may assign to the variables of `state`."""
+    if not is_tracing():
+        return then() if condition else otherwise()
+
+    def outcome(action: Callable[[], Any]) -> list[Tensor]:
+        """A branch of a cond may not leave its values in the variables."""
+        before = list(map(as_tensor, state))
+        action()
+        after = list(map(as_tensor, state))
+        _assign(state, before)
+        return after
+
+    branches = partial(outcome, then), partial(outcome, otherwise)
+    return _assign(state, jax.lax.cond(condition, *branches))
 
 
 def _rate(optimizer: Any) -> Tensor:

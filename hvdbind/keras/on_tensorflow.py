@@ -14,6 +14,7 @@ from hvdbind.contract.framework import Tensor
 from hvdbind.keras.distribution import is_keras_3
 from hvdbind.tensorflow import compiled
 from hvdbind.tensorflow.accumulation import Accumulator, either
+from hvdbind.tensorflow.finite import all_finite
 from hvdbind.tensorflow.naming import has_program_order
 from hvdbind.tensorflow.once import Once
 from hvdbind.tensorflow.reducer import Reduce, Reducer
@@ -75,6 +76,11 @@ class Steps:
             own = self._once.as_local(grads, variables)
             sums, due = self._accumulator.add(own, variables, reduce)
         return either(due, lambda: apply(sums), skip)
+
+    def if_finite(
+        self, optimizer: Any, grads: list[Any], variables: Sequence[Any], apply: Callable[[], Any]
+    ) -> Any:
+        return either(all_finite(grads), apply, list)
 
     @contextmanager
     def _step_of(self, optimizer: Any) -> Iterator[Reduce]:

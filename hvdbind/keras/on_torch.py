@@ -14,8 +14,10 @@ from hvdbind.common.collectives import run
 from hvdbind.common.compression import compressed
 from hvdbind.common.elastic import accumulators
 from hvdbind.torch.adapter import TORCH
+from hvdbind.torch.finite import limit_for, not_finite
 from hvdbind.torch.parameters import checksum
 from hvdbind.training.buckets import reduce_in_buckets
+from hvdbind.training.finite import Suspects
 from hvdbind.training.reducer import ABSENT, DENSE, Reducer
 from hvdbind.training.replicas import Replica, distinct_names
 from hvdbind.training.rules import LocalVariables, Options
@@ -69,11 +71,19 @@ class Steps:
         if (key := tuple(map(id, shared))) not in self._reducers:
             self._reducers[key] = Reducer(rule, TORCH, self._delay)
         own = [ABSENT if grad is None else DENSE for grad in grads]
-        forms = self._reducers[key].agree(None, own, partial(_measure, optimizer, shared))
+        reducer = self._reducers[key]
+        found = not_finite(grads, limit_for(rule.compression)) if reducer.finite.is_on else ()
+        suspects = Suspects([shared[position].path for position in found])
+        forms = reducer.agree(None, own, partial(_measure, optimizer, shared), suspects)
         dense = [
             _dense(g, v) if form == DENSE else None for g, v, form in zip(grads, shared, forms)
         ]
         return reduce_in_buckets(reduce, dense, shared, self._options.groups)
+
+    def if_finite(
+        self, optimizer: Any, grads: list[Any], variables: Sequence[Any], apply: Callable[[], Any]
+    ) -> Any:
+        return None if not_finite(grads) else apply()
 
     def accumulate(
         self,

@@ -19,12 +19,14 @@ from hvdbind.contract.ops import Average, Sum
 from hvdbind.mxnet.adapter import MXNET
 from hvdbind.mxnet.compression import Compression
 from hvdbind.mxnet.dispatch import enqueue
+from hvdbind.mxnet.finite import Look
 from hvdbind.training.buckets import natural_order, partition
+from hvdbind.training.finite import ERROR, SKIP, Suspects
 from hvdbind.training.reducer import Reducer, carried_totals
 from hvdbind.training.replicas import WIDTH, Replica, checksum
 from hvdbind.training.rules import GradientRule, resolve_groups
 
-_NOT_PICKLED = ("_check", "_weights")
+_NOT_PICKLED = ("_check", "_weights", "_grads")
 
 
 def _reduce(
@@ -87,7 +89,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         return {key: value for key, value in vars(self).items() if key not in _NOT_PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _check=Check(state["_rule"]), _weights={})
+        self.__dict__.update(state, _check=Check(state["_rule"]), _weights={}, _grads={})
 
     @property
     def learning_rate(self) -> Any:
@@ -110,37 +112,48 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
 
     def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
         self._average(index, weight, grad)
-        self._optimizer.update(index, weight, grad, state)
+        if not self._check.skips_step:
+            self._optimizer.update(index, weight, grad, state)
 
     def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
         self._average(index, weight, grad)
-        self._optimizer.update_multi_precision(index, weight, grad, state)
+        if not self._check.skips_step:
+            self._optimizer.update_multi_precision(index, weight, grad, state)
 
     def _average(self, index: Any, weight: Any, grad: Any) -> None:
         """MXNet passes one gradient, or several at a time as lists.
 
-        It does not say where a step begins, so the replica check goes with the first weight seen.
+        It does not say where a step begins, so the checks go with the first weight seen. They cover
+        the gradients that are still to come, as those are in the same arrays in every step.
         """
         if not self._rule.is_shared():
             return
         if not isinstance(index, (list, tuple)):
             index, weight, grad = [index], [weight], [grad]
         self._weights.update(zip(index, weight))
+        new = {key: each for key, each in zip(index, grad) if self._grads.get(key) is not each}
         status = None
         if next(iter(self._weights)) in index:
-            status = self._check.contribute(self._named_weights, self._optimizer)
+            if new:
+                self._grads.clear()
+            self._grads.update(new and zip(index, grad))
+            weights, grads = partial(self._named, self._weights), self._named(self._grads)
+            status = self._check.contribute(weights, grads, self._optimizer)
+        elif new:
+            self._grads.update(new)
+            self._check.look_late(self._named(new))
         buckets = partition(list(zip(index, grad)), self._groups, lambda pair: _nbytes(pair[1]))
         for number, bucket in enumerate(buckets):
-            indices, grads = zip(*bucket)
+            indices, arrays = zip(*bucket)
             name = f"gradients.{indices[0]}-{indices[-1]}"
-            _reduce(self._rule, grads, name, -number, None if number else status)
+            _reduce(self._rule, arrays, name, -number, None if number else status)
         if status is not None:
             self._check.conclude(status)
 
-    def _named_weights(self) -> dict[str, Tensor]:
+    def _named(self, arrays: Mapping[Any, Tensor]) -> dict[str, Tensor]:
         names = {index: parameter.name for index, parameter in self.param_dict.items()}
         names.update(self.idx2name)
-        return {names.get(index, str(index)): weight for index, weight in self._weights.items()}
+        return {names.get(index, str(index)): array for index, array in arrays.items()}
 
 
 def _update_alike(trainer: Any, wrapper: Any, ignore_stale_grad: bool = False) -> None:
@@ -235,16 +248,18 @@ class DistributedTrainer(mx.gluon.Trainer):
 
     def _users(self) -> list[float]:
         """Above 0 for each parameter that some rank has used. Waits for the reduction."""
-        return [] if self._status is None else list(self._status.asnumpy()[WIDTH:])
+        return [] if self._status is None else list(self._status.asnumpy()[WIDTH + 1 :])
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
         """A program that skips `allreduce_grads` may have reduced by hand, or not at all."""
+        self._check.skips_step &= self._has_reduced
         if not self._has_reduced and self._check.is_on and self._rule.is_shared():
             self._reduce_and_check([[]], "replicas")
         if ignore_stale_grad:
             mark_used(trained(self._params), self._users())
         self._has_reduced, self._status = False, None
-        super()._update(ignore_stale_grad)
+        if not self._check.skips_step:
+            super()._update(ignore_stale_grad)
 
     def _reduce_and_check(
         self, buckets: list[Sequence[Tensor]], name: str, used: Sequence[bool] = ()
@@ -252,7 +267,8 @@ class DistributedTrainer(mx.gluon.Trainer):
         def weights() -> dict[str, Tensor]:
             return {p.name: p.list_data()[0] for p in trained(self._params)}
 
-        status = self._check.contribute(weights, self._optimizer, used)
+        grads = {p.name: p.list_grad()[0] for p in trained(self._params)} if used else {}
+        status = self._check.contribute(weights, grads, self._optimizer, used)
         for number, bucket in enumerate(buckets or [[]]):
             carried = None if number else status
             _reduce(self._rule, bucket, f"{self._prefix}{name}.{number}", -number, carried)
@@ -260,10 +276,10 @@ class DistributedTrainer(mx.gluon.Trainer):
         return status
 
 
-# The replica check for MXNet. Its rules are in training/replicas.py.
+# The checks for MXNet. Their rules are in training/replicas.py and training/finite.py.
 #
-# Reading a sum waits for the backward pass. So a step that has not read the weights, and so can
-# have no difference to report, leaves its sum for the next step to read.
+# Reading a sum waits for the backward pass. So a step leaves its sum for the next one to read,
+# unless it has read the weights or must not run on gradients that are not finite.
 
 _latest: WeakKeyDictionary[job.Job, dict[str, Tensor]] = WeakKeyDictionary()  # by their ops' names
 
@@ -291,13 +307,18 @@ class Check:
         self._job: job.Job | None = None
         self._epoch = 0
         self._measured = False
+        self.skips_step = False
+        self._look: Look | None = None  # of the step that is unread
+        self._late_looks: list[Look] = []
+        self._overlooked: list[str] = []  # in the step before that
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Check, (self._rule,)
 
     def contribute(
-        self, weights: Callable[[], Mapping[str, Tensor]], optimizer: Any, extra: Sequence[int] = ()
-    ) -> Tensor:
+        self, weights: Callable[[], Mapping[str, Tensor]], grads: Mapping[str, Tensor],
+        optimizer: Any, extra: Sequence[int] = (),
+    ) -> Tensor:  # fmt: skip
         """The array ends with `extra`, which are numbers that the caller wants summed."""
 
         def measure() -> Replica:
@@ -309,23 +330,39 @@ class Check:
 
         self._read()
         check = self._reducer.check
-        self._measured = check.is_due()
-        return MXNET.from_numpy(np.array([*check.contribute(measure), *extra], np.float64))
+        self._measured, self.skips_step = check.is_due(), False
+        if self._late_looks:
+            mx.nd.waitall()
+        self._overlooked = [name for look in self._late_looks for name in look.names]
+        numbers = [*check.contribute(measure), bool(self._overlooked), *extra]
+        status, self._late_looks = MXNET.from_numpy(np.array(numbers, np.float64)), []
+        wanted = grads and self._reducer.finite.is_on
+        self._look = Look(grads, self._rule.compression, status, WIDTH) if wanted else None
+        return status
+
+    def look_late(self, grads: Mapping[str, Tensor]) -> None:
+        """For gradients that come after this step's status, and so count in the next one."""
+        if self._reducer.finite.is_on:
+            self._late_looks.append(Look(grads, self._rule.compression))
 
     def conclude(self, reduced: Tensor) -> None:
         self._unread, self._job, self._epoch = reduced, job.current(), job.current().epoch
-        if self._measured:
+        if self._measured or self._reducer.finite.mode in (ERROR, SKIP):
             self._read()
 
     def _read(self) -> None:
         reduced, self._unread = self._unread, None
-        if reduced is None or self._job is not job.current() or not self.is_on:
+        if reduced is None or self._job is not job.current():
             return
-        totals = carried_totals(self._rule, reduced.asnumpy()[:WIDTH].tolist())
+        *totals, not_finite = carried_totals(self._rule, reduced.asnumpy()[: WIDTH + 1].tolist())
         if self._epoch != job.current().epoch and totals[0] != self._rule.process_set.size():
             self._reducer = Reducer(self._rule, MXNET)  # the ranks that it missed are back
         else:
             self._reducer.conclude(None, totals)
+            if not_finite:
+                own = Suspects(self._look.names if self._look else ())
+                own = Suspects(self._overlooked, 1) if self._overlooked else own
+                self.skips_step = self._reducer.finite.conclude(own, self._reducer.adder(None))
 
 
 # Parameters that only some ranks have used in a step, which Gluon's `ignore_stale_grad` allows.

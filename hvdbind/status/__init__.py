@@ -1,1 +1,1 @@
-"""What a running job tells of itself: to `hvdrun --status`, in a stall's report and when it fails."""
+"""What a job tells of itself: to `hvdrun --status`, in a stall's report and when it fails."""

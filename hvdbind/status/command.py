@@ -88,10 +88,8 @@ def describe(job: Job, statuses: Sequence[RankStatus], with_stacks: bool) -> str
         rows.append([*_row(rest)[:3], "various", "", "", ""])
     heading = ["rank", "host", "pid", "state", "steps/s", "waiting", "last ops"]
     text = verdict(statuses)
-    parts = [
-        f"{text[0].upper()}{text[1:]}",
-        f"Job {job.id}, {job.seconds:.0f} s old: {as_text(job.command)}\n{_table([heading, *rows])}",
-    ]
+    title = f"Job {job.id}, {job.seconds:.0f} s old: {as_text(job.command)}"
+    parts = [f"{text[0].upper()}{text[1:]}", f"{title}\n{_table([heading, *rows])}"]
     return "\n\n".join([*parts, *(_stacks(statuses) if with_stacks else ())])
 
 

@@ -133,30 +133,30 @@ def _ask(
 ) -> bool:
     """Adds each host's answer as it comes. Returns False if the coordinator has declined."""
     endpoint, secret, channel = contact
-    with suppress(OSError, ValueError, zlib.error):
-        with links.connect(endpoint, secret, HOSTS_SECONDS) as coordinator:
-            question = {"ask": channel, "question": stacks_of, "once": only_once}
-            links.send_frame(coordinator, json.dumps(question).encode())
-            if (hosts := json.loads(links.receive_frame(coordinator))) is None:
-                return False
-            for _ in range(hosts):
-                said = json.loads(zlib.decompress(links.receive_frame(coordinator)))
-                answers += map(RankStatus.from_json, said)
+    silence = suppress(OSError, ValueError, zlib.error)
+    with silence, links.connect(endpoint, secret, HOSTS_SECONDS) as coordinator:
+        question = {"ask": channel, "question": stacks_of, "once": only_once}
+        links.send_frame(coordinator, json.dumps(question).encode())
+        if (hosts := json.loads(links.receive_frame(coordinator))) is None:
+            return False
+        for _ in range(hosts):
+            said = json.loads(zlib.decompress(links.receive_frame(coordinator)))
+            answers += map(RankStatus.from_json, said)
     return True
 
 
 def _in_order(statuses: Iterable[RankStatus], notices: Sequence[Notice]) -> list[RankStatus]:
     """One for each rank of the latest generation, and then any other live worker."""
     known = list({(status.host, status.pid): status for status in statuses}.values())
-    generation = max(each.generation for each in [*known, *notices]) if notices else 0
+    generation = max([0, *(s.generation for s in known), *(n.generation for n in notices)])
     current = [notice for notice in notices if notice.generation == generation]
     by_rank = {
         status.rank: status
         for status in sorted(known, key=lambda status: status.state != DEAD)
         if status.generation == generation and status.rank is not None
     }
-    sizes = [each.size or 0 for each in [*by_rank.values(), *current]]
-    size = max([*sizes, *(rank + 1 for rank in by_rank)], default=0)
+    sizes = [*(max(s.size or 0, r + 1) for r, s in by_rank.items()), *(n.size for n in current)]
+    size = max(filter(None, sizes), default=0)
     roster = next((notice.roster for notice in current if len(notice.roster) == size), ())
     has_formed = any(status.state not in (STARTING, STOPPED, DEAD) for status in by_rank.values())
     answering = {status.host for status in known}

@@ -13,11 +13,13 @@ from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.contract.ops import Adasum, Average
 from hvdbind.tensorflow.accumulation import Accumulator, Rounds, either
 from hvdbind.tensorflow.compression import Compression
+from hvdbind.tensorflow.finite import all_finite
 from hvdbind.tensorflow.naming import has_program_order
 from hvdbind.tensorflow.once import Once
 from hvdbind.tensorflow.reducer import Reduce, Reducer
 from hvdbind.tensorflow.replicas import Checker, Rates
 from hvdbind.tensorflow.tracing import as_if_called_directly, needs_inputs
+from hvdbind.training.finite import FiniteCheck, refuse_skipping
 from hvdbind.training.rules import GradientRule, Options, check_passes, resolve_groups
 
 
@@ -147,6 +149,7 @@ class ReducingOptimizer(_Wrapper):
         super().__init__(optimizer, name, use_locking, options)
         self._accumulator = Accumulator(self._reducer, options)
         self._once = Once(self._reducer, doubts_sums=True)
+        self._finite = FiniteCheck(options.rule.process_set)
         self._due: dict[int, Any] = {}  # whether each variable's latest sum is reduced
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
@@ -164,7 +167,7 @@ class ReducingOptimizer(_Wrapper):
         grads, variables = zip(*pairs)
         if self._passes == 1:
             reduced = self._once.reduce(grads, variables, self._reduction())
-            return self._apply(list(zip(reduced, variables)), global_step, name)
+            return self._apply_reduced(list(zip(reduced, variables)), global_step, name)
         find = self._due.pop if tf.executing_eagerly() else self._due.get
         due = [find(id(variable), None) for variable in variables][-1]
         if due is None:
@@ -174,9 +177,16 @@ class ReducingOptimizer(_Wrapper):
         with tf.control_dependencies([grad for grad in grads if grad is not None]):
             return either(
                 tf.identity(due),
-                lambda: self._apply(list(zip(grads, variables)), global_step, name),
+                lambda: self._apply_reduced(list(zip(grads, variables)), global_step, name),
                 lambda: None if global_step is None else tf.compat.v1.assign_add(global_step, 1),
             )
+
+    def _apply_reduced(self, pairs: list[Any], global_step: Any, name: str | None) -> Any:
+        apply = partial(self._apply, pairs, global_step, name)
+        if not (self._finite.skips and self._reducer.rule.may_be_shared()):
+            return apply()
+        shared = [grad for grad, variable in pairs if variable not in self._reducer.local]
+        return either(all_finite(shared), apply, list)
 
 
 class AdasumOptimizer(_Wrapper):
@@ -186,6 +196,7 @@ class AdasumOptimizer(_Wrapper):
         self, optimizer: Any, name: str | None, use_locking: bool, options: Options
     ) -> None:
         super().__init__(optimizer, name, use_locking, options)
+        refuse_skipping("With Adasum, TensorFlow's optimizer", "Set it to error.")
         self._rounds = Rounds(are_sums=False)
 
     def _step(self, pairs: list[Any], global_step: Any, name: str | None) -> Any:

@@ -12,6 +12,7 @@ from hvdbind.common.collectives import Call
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import ALLREDUCE, Sum
 from hvdbind.tensorflow import compiled, python_op
+from hvdbind.tensorflow.finite import GraphWatch, eager_suspects
 from hvdbind.tensorflow.gradients import plain
 from hvdbind.tensorflow.graph import follows_membership
 from hvdbind.tensorflow.origins import Origin, are_reduced, history_of, mark, variables_among
@@ -135,7 +136,8 @@ class Reducer:
 
     def _reduce_eagerly(self, grads: list[Any], sources: list[Any], subject: Subject) -> list[Any]:
         """A gradient that only some ranks have counts as zero on the others."""
-        forms = agree_eagerly(self.rule, list(map(_form_of, grads)), subject)
+        look = partial(eager_suspects, grads, sources, self.rule.compression)
+        forms = agree_eagerly(self.rule, list(map(_form_of, grads)), subject, look)
         return self._reduce_present(list(map(_as_agreed, grads, sources, forms)), sources)
 
     def _reduce_in_graph(self, grads: list[Any], sources: list[Any], subject: Subject) -> list[Any]:
@@ -144,22 +146,24 @@ class Reducer:
         tensors = [g.values if is_sparse(g) else g for g in grads if g is not None]
         check = GraphCheck(self.rule if sums else self.rule._replace(op=Sum), subject, tensors)
         present = tf.constant([grad is not None for grad in grads], tf.float64)
-        status = tf.concat([check.contribute(), present], 0)
+        watch = GraphWatch(self.rule, grads, sources)
+        status = tf.concat([check.contribute(), watch.contribute(), present], 0)
         if sums:
             *results, status = self._reduce_present([*grads, status], [*sources, status], status)
         else:
             results = self._reduce_present(grads, sources)
             call = Call(ALLREDUCE, "gradients.status", self.rule.process_set, Sum)
             (status,) = plain(call, [status])
-        numbers, counts = tf.split(status, [WIDTH, len(grads)])
+        numbers, not_finite, counts = tf.split(status, [WIDTH, 1, len(grads)])
         agree = tf.reduce_all(tf.equal(counts, numbers[0] * present))
         if compiled.is_on():
             # XLA drops assertions and control dependencies, so the results must use the calls' 0s.
             zeros = [python_op.call(_require_agreement, tensors=[agree]), *check.conclude(numbers)]
+            zeros += watch.conclude(not_finite)
             one = 1 + tf.add_n(zeros)[0]
             return [scaled(result, one) for result in results]
         with tf.control_dependencies([tf.debugging.Assert(agree, [_DISAGREEMENT])]):
-            concluded = check.conclude(numbers)
+            concluded = [*check.conclude(numbers), *watch.conclude(not_finite)]
             with tf.control_dependencies(concluded):
                 return [None if result is None else tf.identity(result) for result in results]
 

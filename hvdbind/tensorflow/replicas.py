@@ -28,6 +28,7 @@ from hvdbind.tensorflow.adapter import TENSORFLOW, as_tensorflow_errors
 from hvdbind.tensorflow.c_api import Buffer
 from hvdbind.tensorflow.tracing import is_compiled
 from hvdbind.training.buckets import digest
+from hvdbind.training.finite import Suspects
 from hvdbind.training.reducer import Reducer, carried_totals, carried_unit
 from hvdbind.training.replicas import (
     WIDTH,
@@ -105,14 +106,17 @@ def _find(subject: Subject, rule: GradientRule) -> _Known:
     return found
 
 
-def agree_eagerly(rule: GradientRule, forms: Sequence[int], subject: Subject) -> list[int]:
-    """Returns the forms in which all ranks reduce the gradients, and checks the replicas."""
+def agree_eagerly(
+    rule: GradientRule, forms: Sequence[int], subject: Subject, look: Callable[[], Suspects]
+) -> list[int]:
+    """Returns the forms in which all ranks reduce the gradients, and makes the checks."""
 
     def measure() -> Replica:
         return Replica(list(map(checksum, *subject.trained())), subject.rate_vector().numpy())
 
     with as_tensorflow_errors():
-        return _find(subject, rule).reducer.agree(None, forms, measure)
+        reducer = _find(subject, rule).reducer
+        return reducer.agree(None, forms, measure, look() if reducer.finite.is_on else Suspects())
 
 
 class _Node(NamedTuple):

@@ -12,6 +12,7 @@ from hvdbind.contract.ops import Average
 from hvdbind.tensorflow.compression import Compression
 from hvdbind.tensorflow.reducer import Reducer
 from hvdbind.tensorflow.replicas import OF_TAPES
+from hvdbind.training.finite import refuse_skipping
 from hvdbind.training.rules import GradientRule, Options, resolve_groups, weights_of
 
 
@@ -101,6 +102,10 @@ def DistributedGradientTape(
     """
     if not isinstance(gradtape, tf.GradientTape):
         raise TypeError(f"Expected a tf.GradientTape, not {type(gradtape).__name__}.")
+    refuse_skipping(
+        "DistributedGradientTape",
+        "Use a plain tape with a DistributedOptimizer, or set it to error.",
+    )
     rule = GradientRule(op, gradient_predivide_factor, process_set, compression, sparse_as_dense)
     groups, devices = resolve_groups(num_groups, groups), (device_dense, device_sparse)
     options = Options(rule.check(), groups, devices, scale_local_gradients)

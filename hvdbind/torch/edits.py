@@ -116,6 +116,7 @@ class Seal:
         self._parameters = parameters
         self._on_host: dict[int, int] = {}
         self._on_cards: dict[torch.device, _CardSeal] = {}
+        self.not_finite: list[Tensor] = []  # the parameters, of those on the host, as of `changed`
 
     def add(self, grads: dict[int, Tensor], known: _native.Inspection | None = None) -> None:
         """`known` is of the whole bucket, if that has just been packed."""
@@ -123,7 +124,7 @@ class Seal:
             self._on_host.update({position: known.checksums[position] for position in grads})
             return
         on_host = {position: grad for position, grad in grads.items() if not grad.is_cuda}
-        self._on_host.update(zip(on_host, _checksums(list(on_host.values()))))
+        self._on_host.update(zip(on_host, _inspect(list(on_host.values()))[0]))
         by_card: dict[torch.device, dict[int, Tensor]] = {}
         for position, grad in grads.items() if len(on_host) < len(grads) else ():
             if position not in on_host:
@@ -132,6 +133,10 @@ class Seal:
             both = {**self._on_cards[device].grads, **new} if device in self._on_cards else new
             versions = [grad._version for grad in both.values()]
             self._on_cards[device] = _CardSeal(both, versions, checksum_on_card(both.values()))
+
+    @property
+    def has_all_on_host(self) -> bool:
+        return len(self._on_host) == len(self._parameters)
 
     def forget(self, position: int) -> None:
         self._on_host.pop(position, None)
@@ -160,17 +165,21 @@ class Seal:
 
     def _changed_on_host(self) -> list[Tensor]:
         parameters = [self._parameters[position] for position in self._on_host]
-        before, now = list(self._on_host.values()), _checksums([p.grad for p in parameters])
-        if now == before:
+        now, not_finite = _inspect([parameter.grad for parameter in parameters])
+        self.not_finite = [parameters[index] for index in not_finite]
+        if now == (before := list(self._on_host.values())):
             return []
         return [parameter for parameter, old, new in zip(parameters, before, now) if old != new]
 
 
-def _checksums(grads: Sequence[Tensor | None]) -> list[int]:
-    """-1 for a gradient that is gone."""
+def _inspect(grads: Sequence[Tensor | None]) -> tuple[list[int], list[int]]:
+    """The fields of an Inspection. The checksum of a gradient that is gone is -1."""
     if in_core := TORCH.bucket(grads):
-        return in_core.inspect().checksums
-    return [-1 if grad is None else inspect_on_host(grad).checksums[0] for grad in grads]
+        whole = in_core.inspect()
+        return whole.checksums, whole.not_finite
+    each = [None if grad is None else inspect_on_host(grad) for grad in grads]
+    not_finite = [index for index, found in enumerate(each) if found and found.not_finite]
+    return [found.checksums[0] if found else -1 for found in each], not_finite
 
 
 def _matches(checksum: Tensor, grads: Sequence[Tensor | None]) -> bool:

@@ -208,8 +208,7 @@ def _horovod_subclass(base: Any) -> type:
 
             if is_holding_back(self):
                 return run(closure)
-            scale = vars(self).get("grad_scale")
-            return self._hvdbind.step(OwnStep(run, closure, self.param_groups, scale))
+            return self._hvdbind.step(OwnStep(run, closure, self.param_groups, vars(self), kwargs))
 
         @property
         def _step_supports_amp_scaling(self) -> bool:
@@ -242,6 +241,8 @@ def _on_reduced_gradients(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def reducing_first(self: Any, *args: Any, **kwargs: Any) -> Any:
         self._hvdbind.reduce_pending(self.param_groups)
+        own = OwnStep(method, None, self.param_groups, vars(self), kwargs)
+        self._hvdbind.skips_step(own, can_skip=False)  # as this is only half of one
         return method(self, *args, **kwargs)
 
     return reducing_first

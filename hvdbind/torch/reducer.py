@@ -13,6 +13,7 @@ checkpointing. All ranks then see that op through, ignore its result and start i
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Collection, Iterable, Sequence
@@ -36,6 +37,7 @@ from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.buckets import Packed, Packer, plan_buckets
 from hvdbind.torch.dynamo import eager_only
 from hvdbind.torch.edits import LateVerdicts, Seal
+from hvdbind.torch.finite import Sentry
 from hvdbind.torch.parameters import Groups, checksum, measure, parameters_of, shape_of
 from hvdbind.torch.passes import Pass, Passes, Streams, count_pass, is_nested
 from hvdbind.training.buckets import NamePrefix
@@ -111,6 +113,7 @@ class GradientReducer:
         self.may_be_early = False
         self._names = dict(names)
         self._ranks = Reducer(rule, TORCH)
+        self.sentry = Sentry(self._ranks, self._names)
         self._stays_sparse = rule.op in sparse.SPARSE_OPS and not rule.sparse_as_dense
         on_cpu = all(parameter.is_cpu for parameter in names)
         self._overlaps = rule.compression is not NoneCompressor or overlap_pays(on_cpu)
@@ -316,6 +319,8 @@ class GradientReducer:
             for rival in self._rivals:
                 rival._release(self._names)
         self._ranks.conclude(self.name("check"), status.replicas)
+        progress = status.progress
+        self.sentry.conclude(self.name("finite"), progress.not_finite, progress.ran_backward > 0)
 
     def _release(self, parameters: Collection[Tensor]) -> None:
         """Another optimizer has reduced or dropped their gradients, which is no edit."""
@@ -340,14 +345,26 @@ class GradientReducer:
             else:
                 forms += map(self._form_of, bucket.parameters)
         self._late_verdicts.add(comparisons)
+        not_finite = not discarding and self._look_for_values_not_finite()
         return self._ranks.exchange(
             self.name("status"),
             forms,
             partial(measure, self._names, groups),
-            Progress(discarding, self.pending, edited, edited_earlier),
+            Progress(discarding, self.pending, edited, edited_earlier, not_finite),
             started=[bucket in self._ops for bucket in self._buckets],
             stale=[bucket in self._ops and not bucket.starts_early for bucket in self._buckets],
         )
+
+    def _look_for_values_not_finite(self) -> bool:
+        """The search for edits has just read most gradients."""
+        suspects: list[Tensor] = []
+        unseen: list[Tensor] = []
+        for bucket in self._buckets:
+            if bucket.seal.has_all_on_host and self.sentry.limit == math.inf:
+                suspects += bucket.seal.not_finite
+            else:
+                unseen += bucket.parameters
+        return self.sentry.look(sorted(suspects, key=self._names.__getitem__), unseen)
 
     def _form_of(self, parameter: Tensor) -> int:
         if (grad := gradients.real_gradient(parameter)) is None:

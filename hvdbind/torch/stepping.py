@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import weakref
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
@@ -19,12 +20,13 @@ from hvdbind.common.validation import warn_caller
 from hvdbind.contract.ops import Adasum, Average
 from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.dynamo import eager_only
+from hvdbind.torch.finite import Sentry, is_scaled
 from hvdbind.torch.gradients import Hiding, clip, real_gradient
 from hvdbind.torch.parameters import Groups, measure, parameters_of, shape_of
 from hvdbind.torch.reducer import GradientReducer
 from hvdbind.torch.sync_batch_norm import adopt_torch_layers
 from hvdbind.training.buckets import NamePrefix
-from hvdbind.training.reducer import Reducer
+from hvdbind.training.reducer import Progress, Reducer
 from hvdbind.training.rules import GradientRule, may_have_peers
 
 Closure = Callable[[], Any]
@@ -55,7 +57,14 @@ class OwnStep(NamedTuple):
     run: Callable[[Any], Any]  # takes a closure or None
     closure: Closure | None
     groups: Groups
-    grad_scale: Tensor | None  # that a GradScaler has left for a fused optimizer to divide by
+    attributes: Mapping[str, Any]  # of the optimizer
+    keywords: Mapping[str, Any]  # of the call
+
+
+class _Skipped(Exception):
+    """Ends an optimizer's step from within its closure."""
+
+    loss: Any = None
 
 
 def new_steps(arguments: Arguments) -> Steps:
@@ -246,30 +255,50 @@ class Steps:
 
     def _run(self, own: OwnStep, closure: Closure | None) -> Any:
         """Runs the step on clipped gradients, with placeholders out of its sight."""
-        hiding = Hiding()
+        hiding, skipped, is_first = Hiding(), _Skipped() if closure else None, True
 
         def evaluate() -> Any:
-            assert closure
+            nonlocal is_first
+            assert closure and skipped
             hiding.restore()
-            loss = closure()
+            skipped.loss = closure()
             hiding.hide(own.groups)
             self._clip(own)
-            return loss
+            if self.skips_step(own, can_skip=is_first):  # a line search has moved the weights since
+                raise skipped
+            is_first = False
+            return skipped.loss
 
         hiding.hide(own.groups)
         try:
             if closure is None:
                 self._clip(own)
+                if self.skips_step(own):
+                    return None
             return own.run(closure and evaluate)
+        except _Skipped as ending:
+            if ending is not skipped:  # it is a wrapper's
+                raise
+            return ending.with_traceback(None).loss
         finally:
             hiding.restore()
+
+    @eager_only
+    def skips_step(self, own: OwnStep, can_skip: bool = True) -> bool:
+        """Acts on gradients that are not finite, just before they would move the weights."""
+        sentry = self._sentry()
+        return bool(sentry and sentry.skips_step(lambda: _is_scaled(own), can_skip))
+
+    def _sentry(self) -> Sentry | None:
+        return self._reducer.sentry if self._reducer else None
 
     @eager_only
     def _clip(self, own: OwnStep) -> None:
         """Within a wrapper's step, only gradients that have changed since that clipped them."""
         limit = self.arguments and self.arguments.clip_norm
         if limit and (self._clipped is _NO_GRADIENTS or not self._clipped.cover(own.groups)):
-            self.grad_norm = clip(own.groups, limit, own.grad_scale)
+            # A GradScaler leaves its scale for a fused optimizer to divide by.
+            self.grad_norm = clip(own.groups, limit, own.attributes.get("grad_scale"))
             self._clipped = _Versions(own.groups)
 
     @eager_only
@@ -311,16 +340,21 @@ class Steps:
         return run(TORCH, call, [torch.tensor(loss, dtype=torch.float64)])[0].item()
 
 
+def _is_scaled(own: OwnStep) -> bool:
+    return is_scaled({**own.attributes, **own.keywords})
+
+
 class AdasumSteps(Steps):
     """Steps on local gradients, then combines the ranks' changes to the weights."""
 
     _ranks: Reducer | None = None
+    _owes_status = False  # in this step
 
     def engage(self) -> None:
         if (arguments := self.arguments) and (rule := arguments.rule()).may_be_shared():
             self._ranks, self._names = Reducer(rule, TORCH), dict(arguments.names)
             self._prefix = NamePrefix([(name, shape_of(p)) for p, name in self._names.items()])
-            self._used = _NO_GRADIENTS
+            self._used, self._own_sentry = _NO_GRADIENTS, Sentry(self._ranks, self._names)
         self._is_engaged = True
 
     @property
@@ -338,7 +372,7 @@ class AdasumSteps(Steps):
             return self._run(own, own.closure)
         for parameter in parameters_of(own.groups):
             self._names.setdefault(parameter, f"noname.{len(self._names)}")
-        self._check_replicas(self._ranks)
+        self._owes_status = True
         trained = [parameter.detach() for parameter in self._names if parameter.requires_grad]
         starts = [parameter.clone() for parameter in trained]
         loss = self._run(own, own.closure)
@@ -351,6 +385,13 @@ class AdasumSteps(Steps):
         return loss
 
     @eager_only
-    def _check_replicas(self, ranks: Reducer) -> None:
-        """The learning rates are free to differ."""
-        ranks.agree(f"check.{self._prefix.use()}", (), partial(measure, self._names))
+    def _sentry(self) -> Sentry | None:
+        """Exchanges the status once a step has its gradients. The learning rates may differ."""
+        if not (self._ranks and self._owes_status):
+            return None
+        self._owes_status, name = False, f"check.{self._prefix.use()}"
+        progress = Progress(not_finite=self._own_sentry.look([], list(self._names)))
+        status = self._ranks.exchange(name, (), partial(measure, self._names), progress)
+        self._ranks.conclude(name, status.replicas)
+        self._own_sentry.conclude(name, status.progress.not_finite, are_new=True)
+        return self._own_sentry

@@ -1,8 +1,9 @@
 """What the ranks tell each other as they reduce an optimizer's gradients, in every framework.
 
-In each round they sum a short status, which holds the replica check. Where they may differ in the
-gradients that they have, as in eager code, the status also says so, and is an op of its own. In a
-graph the gradients are fixed by tracing, and the status rides in the op of a bucket.
+In each round they sum a short status, which holds the replica check and counts the ranks whose
+gradients are not finite. Where they may differ in the gradients that they have, as in eager code,
+the status also says so, and is an op of its own. In a graph the gradients are fixed by tracing, and
+the status rides in the op of a bucket.
 
 torch starts buckets during the backward pass. Its status says which, and is on its way while they
 are. So no rank that is on time waits for a round trip that carries no gradients.
@@ -11,7 +12,6 @@ are. So no rank that is on time waits for a round trip that carries no gradients
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import islice
 from typing import Any, Callable, NamedTuple
 
@@ -22,7 +22,8 @@ from hvdbind.common.process_sets import members_of
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Framework, Tensor
 from hvdbind.contract.ops import Average, Sum
-from hvdbind.training.replicas import WIDTH, Replica, ReplicaCheck
+from hvdbind.training.finite import FiniteCheck, Suspects
+from hvdbind.training.replicas import WIDTH, AddUp, Replica, ReplicaCheck
 from hvdbind.training.rules import GradientRule
 
 Measure = Callable[[], Replica]
@@ -63,6 +64,7 @@ class Progress(NamedTuple):
     ran_backward: int = 0
     edited: int = 0
     edited_earlier: int = 0  # in a round that has ended, as a GPU tells late
+    not_finite: int = 0
 
 
 class Status(NamedTuple):
@@ -97,6 +99,7 @@ class Reducer:
     def __init__(self, rule: GradientRule, framework: Framework, delay: int = 0) -> None:
         self.rule = rule
         self.check = ReplicaCheck(rule.process_set, delay)
+        self.finite = FiniteCheck(rule.process_set)
         self._framework = framework
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -123,25 +126,38 @@ class Reducer:
 
     def conclude(self, name: str | None, replicas: Sequence[int]) -> None:
         """Ends a step's replica check. Only one that has found a difference makes more ops."""
-        self.check.conclude(replicas, partial(self._add_up_more, name))
+        self.check.conclude(replicas, self.adder(name))
 
-    def _add_up_more(self, name: str | None, numbers: Any) -> Any:
-        return self.rule.add_up(self._framework, name and f"{name}.{len(numbers)}", numbers)
+    def adder(self, name: str | None) -> AddUp:
+        """For the ops that follow a status which has found something."""
+        return lambda numbers: self.rule.add_up(
+            self._framework, name and f"{name}.{len(numbers)}", numbers
+        )
 
-    def agree(self, name: str | None, forms: Sequence[int], measure: Measure) -> list[int]:
+    def agree(
+        self, name: str | None, forms: Sequence[int], measure: Measure, own: Suspects
+    ) -> list[int]:
         """A whole status, for a binding that has started no bucket. Returns the agreed forms."""
-        status = self.exchange(name, forms, measure)
+        status = self.exchange(name, forms, measure, Progress(not_finite=bool(own.names)))
         self.conclude(name, status.replicas)
+        if status.progress.not_finite:
+            self.finite.conclude(own, self.adder(name))
         return status.forms
 
-    def reduce(self, call: Call, tensors: Sequence[Tensor], measure: Measure) -> list[Tensor]:
-        """Reduces a bucket and checks the replicas, in one op if that can sum the status."""
+    def reduce(
+        self, call: Call, tensors: Sequence[Tensor], measure: Measure, own: Suspects
+    ) -> list[Tensor]:
+        """Reduces a bucket and makes the checks, in one op if that can sum the status."""
         if not can_carry_status(self.rule):
-            self.agree(None, (), measure)
+            self.agree(None, (), measure, own)
             return run(self._framework, call, list(tensors))
-        own = self._framework.from_numpy(np.array(self.check.contribute(measure), np.float64))
-        *results, status = run(self._framework, call, [*tensors, own])
-        self.conclude(None, carried_totals(self.rule, self._framework.to_numpy(status).tolist()))
+        numbers = np.array([*self.check.contribute(measure), bool(own.names)], np.float64)
+        status = self._framework.from_numpy(numbers)
+        *results, status = run(self._framework, call, [*tensors, status])
+        *replicas, not_finite = carried_totals(self.rule, self._framework.to_numpy(status).tolist())
+        self.conclude(None, replicas)
+        if not_finite:
+            self.finite.conclude(own, self.adder(None))
         return results
 
 

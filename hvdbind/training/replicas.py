@@ -43,6 +43,7 @@ _UPDATE_ERROR = 512  # in epsilons: Adam's 1 - beta ** step loses about that man
 _STORING_ERROR = 4  # in epsilons for a step. These errors have either sign, so they add up slowly.
 _MOST_ROUNDING = 1 / 16  # beyond which replicas are different models, whatever the cause
 _PIECE = 1 << 20  # values in one op
+_TEXT_BYTES = 1024
 
 
 class Drift(NamedTuple):
@@ -86,6 +87,11 @@ class Step(NamedTuple):
             distance = max(distance, np.inf if np.isnan(gap) else float(gap))
             magnitude = float(np.abs(roots[np.isfinite(roots)]).max(initial=magnitude))
         return Drift(distance, magnitude)
+
+    def text_from(self, root: int, text: str) -> str:
+        own = text.encode(errors="replace")[:_TEXT_BYTES] if self.own_rank == root else b""
+        merged = self._merge(np.frombuffer(own.ljust(_TEXT_BYTES, b"\0"), np.uint8).copy())
+        return merged.tobytes().rstrip(b"\0").decode(errors="replace")
 
     def _merge(self, array: NDArray[Any]) -> NDArray[Any]:
         """Where all ranks but one hold zeros, a sum of the bits passes on that one's values."""

@@ -15,11 +15,12 @@ from hvdbind.common.collectives import Call, run
 from hvdbind.common.process_sets import ProcessSet, global_process_set, members_of
 from hvdbind.common.validation import warn_caller
 from hvdbind.contract.framework import Framework
-from hvdbind.contract.ops import ALLREDUCE, OP_NAMES, Average, Sum
+from hvdbind.contract.ops import ALLREDUCE, OP_NAMES, Adasum, Average, Sum
 
 
 def may_have_peers() -> bool:
-    return job.current().place.size > 1 or settings.is_elastic()
+    """A rank that is alone acts as if it had, if the user wants its gradients looked at."""
+    return job.current().place.size > 1 or settings.is_elastic() or settings.asks_for_finite_check()
 
 
 def overlap_pays(on_cpu: bool) -> bool:
@@ -46,6 +47,11 @@ class GradientRule(NamedTuple):
         if not self.predivide > 0:
             raise ValueError(f"gradient_predivide_factor must be above 0, not {self.predivide}.")
         return self
+
+    @property
+    def combines_steps(self) -> bool:
+        """Whether each rank steps on its own gradients."""
+        return self.op == Adasum
 
     def is_shared(self) -> bool:
         """Whether this rank has anyone to reduce with. Raises for a set that is not registered."""

@@ -92,7 +92,7 @@ def _conclusion(times: Mapping[int, RankTimes], links: Sequence[_Link]) -> tuple
         return (
             f"The straggler is rank {straggler}, on {times[straggler].host}: the others waited "
             f"{lead:.2f} s longer, on average.",
-            "Try giving it no more data than the others, and cores of its own with OMP_NUM_THREADS.",
+            "Try an equal share of the data, and an OMP_NUM_THREADS that leaves it its own cores.",
         )
     cost = f"Communication took {lost:.2f} s of each rank, or more."
     if slow_link:
