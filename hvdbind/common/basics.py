@@ -15,7 +15,7 @@ from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.group import leave_seat
 from hvdbind.bootstrap.host import fill_standard_descriptors, is_failing
 from hvdbind.bootstrap.worker_events import JOINED, LEFT, tell_launcher
-from hvdbind.common import children, job, membership
+from hvdbind.common import children, durable, job, membership
 from hvdbind.common import process_sets as sets
 from hvdbind.common.extension import imported_frameworks
 from hvdbind.common.process_sets import ProcessSet
@@ -111,6 +111,8 @@ def _start(arguments: _Arguments) -> None:
     sets.begin(given, after_reset=arguments is _latest or settings.launch().generation > 1)
     _latest = arguments
     children.announce()
+    if settings.state_dir() and not rank():
+        durable.expect_a_state()
     sets.global_process_set.mpi_comm = None if isinstance(comm, tuple) else comm
     _log.info("hvdbind: rank %d of %d, on the %s engine", rank(), size(), engine_name())
 

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import functools
 import logging
+import pickle
 import weakref
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Callable, Protocol, TypeVar
 
 from hvdbind.bootstrap import settings
-from hvdbind.common import basics, job, membership
-from hvdbind.common.snapshots import LiveObjects, contents, refill, trace
+from hvdbind.common import basics, durable, job, membership
+from hvdbind.common.own_saves import Saver, adopt_own_saves, own_saves, watching
+from hvdbind.common.resuming import from_all
+from hvdbind.common.snapshots import LiveObjects, contents, outline_of, refill, root_of, trace
+from hvdbind.common.state_folder import Files
 from hvdbind.contract.errors import (
     DIFFERENCE,
     NOT_FINITE,
@@ -43,11 +47,14 @@ _HELD = "what the holders hold"  # a key among the saved keywords
 _log = logging.getLogger("hvdbind")
 
 
-class State:
+class State(Saver):
     """What a job needs to go on after its members change. Subclasses save, restore and sync it.
 
     `bcast_object` returns rank 0's value of an object, and `get_rank` this process's rank.
     """
+
+    _local: frozenset[str] = frozenset()
+    _place: tuple[int, int] | None = None  # the rank and the size for which it was last synced
 
     def __init__(self, bcast_object: Callable[[Any], Any], get_rank: Callable[[], int]) -> None:
         self._bcast_object = bcast_object
@@ -56,9 +63,38 @@ class State:
         self._hosts_updated = False
         self._commits = 0
 
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """A copy has not been synced in the job that opens it."""
+        vars(self).update(attributes, _place=None)
+
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
         """Each is called once the job has formed anew, before the state is synced."""
         self._reset_callbacks += callbacks
+
+    def mark_local(self, *names: str) -> None:
+        """Says that these attributes differ by rank, as a rank's own experts do.
+
+        `sync` then leaves them alone, and each rank rolls back, writes and resumes its own. So the
+        job can go on only at the same size. Every rank must call it, before the training function.
+        Raises ValueError for a name that the state does not have.
+        """
+        if unknown := [name for name in names if name not in self._markable()]:
+            raise ValueError(
+                f"The state has no {unknown[0]!r} to mark as local, only "
+                f"{', '.join(self._markable())}. Give the object to the state under that keyword."
+            )
+        self._local |= set(names)
+        self._divide()
+
+    def _markable(self) -> list[str]:
+        return [name for name in vars(self) if not name.startswith("_")]
+
+    def _divide(self) -> None:
+        """Separates what has been marked from the rest."""
+        self.save()
+
+    def _is_local(self, path: str) -> bool:
+        return root_of(path) in self._local
 
     def on_reset(self) -> None:
         self._hosts_updated = False
@@ -73,7 +109,10 @@ class State:
     def commit(self) -> None:
         """Saves, and then lets workers join or leave. Every rank must call it."""
         _settle()
-        self.save()
+        if keeper := durable.running_keeper(self):
+            keeper.commit(self, self._save_watched)
+        else:
+            self.save()
         self._commits += 1
         self.check_host_updates()
 
@@ -101,6 +140,58 @@ class State:
     def reset(self) -> None:
         """Runs once the job has formed anew, before the reset callbacks."""
 
+    # What durable.py needs. A subclass of ours adds to `_saved_parts` and `_take_parts`.
+
+    def _links(self) -> LiveObjects:
+        return LiveObjects({})
+
+    def _savers(self) -> dict[str, Any]:
+        """The objects whose `save` the program may have written, by their paths."""
+        return {"": self}
+
+    def _save_watched(self) -> None:
+        with ExitStack() as stack:
+            for saver in self._savers().values():
+                stack.enter_context(watching(saver))
+            self.save()
+
+    def _has_local_part(self) -> bool:
+        return bool(self._local)
+
+    def _outline(self, local: bool) -> dict[str, str]:
+        return {} if local else {f"{name} as local": "marked" for name in sorted(self._local)}
+
+    def _saved_parts(self, local: bool) -> dict[str, Any]:
+        return {}
+
+    def _take_parts(self, parts: dict[str, Any], local: bool) -> None: ...
+
+    def _encode(self, parts: dict[str, Any]) -> Files:
+        return {"state.pickle": lambda file: pickle.dump(parts, file, 5)}
+
+    def _decode(self, files: Mapping[str, bytes]) -> Any:
+        return pickle.loads(files["state.pickle"])
+
+    def _export(self, local: bool) -> Files:
+        """Nothing says which of the copies of a subclass are local, so all are if any may be."""
+        files = self._encode(self._saved_parts(local))
+        own = {
+            path: saves
+            for path, saver in self._savers().items()
+            if (self._is_local(path) if path else bool(self._local)) == local
+            if (saves := own_saves(saver))
+        }
+        if not own:
+            return files
+        links = self._links()
+        return {**files, "own.pickle": lambda file: file.write(LiveObjects.save(links, own))}
+
+    def _import(self, files: Mapping[str, bytes], local: bool) -> None:
+        self._take_parts(self._decode(files), local)
+        own = LiveObjects.load(self._links(), files["own.pickle"]) if "own.pickle" in files else {}
+        for path, saves in own.items():
+            adopt_own_saves(self._savers()[path], saves)
+
 
 class ObjectState(State):
     """A State whose keywords become attributes.
@@ -111,6 +202,7 @@ class ObjectState(State):
     """
 
     _holders: Mapping[str, Any] = {}  # by their paths. A state pickled by version 0.1 has none.
+    _saved_local: Any = None
 
     def __init__(
         self, bcast_object: Callable[[Any], Any], get_rank: Callable[[], int], **kwargs: Any
@@ -127,18 +219,42 @@ class ObjectState(State):
         ObjectState.save(self)
 
     def save(self) -> None:
-        self._saved = self._links().save(self._values_to_save())
+        self._saved = self._links().save(self._values_to_save(local=False))
+        self._save_local()
+
+    def _save_local(self) -> None:
+        if self._local:
+            self._saved_local = self._links().save(self._values_to_save(local=True))
 
     def restore(self) -> None:
-        values = self._links().load(self._saved)
+        self._put(self._saved)
+        if self._saved_local is not None:
+            self._put(self._saved_local)
+
+    def _put(self, saved: Any) -> None:
+        values = self._links().load(saved)
         for holder, held in values.pop(_HELD, ()):
             refill(holder, held)
         self._set_attributes(values)
 
     def sync(self) -> None:
-        self._saved = self._links().broadcast(self._values_to_save(), self._bcast_object)
+        self._saved = self._links().broadcast(self._values_to_save(local=False), self._bcast_object)
+        self._save_local()
         if self._rank():
-            ObjectState.restore(self)
+            self._put(self._saved)
+
+    def _markable(self) -> list[str]:
+        return [name for name in self._names if not name.startswith("_")]
+
+    def _outline(self, local: bool) -> dict[str, str]:
+        names = (name for name in self._names if self._is_local(name) == local)
+        return {**super()._outline(local), **outline_of({n: getattr(self, n) for n in names})}
+
+    def _saved_parts(self, local: bool) -> dict[str, Any]:
+        return {"values": self._saved_local if local else self._saved}
+
+    def _take_parts(self, parts: dict[str, Any], local: bool) -> None:
+        setattr(self, "_saved_local" if local else "_saved", parts["values"])
 
     def _live_objects(self) -> dict[str, Any]:
         """What a subclass restores in place, under names that are the same on every rank."""
@@ -147,9 +263,12 @@ class ObjectState(State):
     def _links(self) -> LiveObjects:
         return LiveObjects({**self._live_objects(), **self._holders})
 
-    def _values_to_save(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in self._names}
-        return {**values, _HELD: [(holder, contents(holder)) for holder in self._holders.values()]}
+    def _values_to_save(self, local: bool) -> dict[str, Any]:
+        values = {
+            name: getattr(self, name) for name in self._names if self._is_local(name) == local
+        }
+        holders = (each for path, each in self._holders.items() if self._is_local(path) == local)
+        return {**values, _HELD: [(holder, contents(holder)) for holder in holders]}
 
     def _set_attributes(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
@@ -160,6 +279,21 @@ def _settle() -> None:
     """A GPU lags behind the program, and its work may yet fail."""
     if job.running:
         job.running.settle()
+
+
+def _resume(state: State, keeper: durable.Keeper | None) -> int | None:
+    """Collective. Takes the state from disk if memory lacks it, and returns the job's old size."""
+    places = from_all(state._place) if state._local else []
+    size, sizes = basics.size(), {place[1] for place in places if place}
+    is_displaced = bool(sizes) and places != [(rank, size) for rank in range(size)]
+    loaded = keeper.prepare(state, is_displaced) if keeper and sizes <= {size} else None
+    if is_displaced and loaded is None:
+        raise RuntimeError(
+            f"The state has {', '.join(sorted(state._local))} local to each of {max(sizes)} ranks, "
+            f"and the {size} that the job has now do not hold all of those. Keep the size fixed, "
+            "and give hvdrun --state-dir, so that a new worker finds its part there."
+        )
+    return loaded
 
 
 def raise_if_recoverable(error: Exception, text: str) -> None:
@@ -185,18 +319,24 @@ def run_fn(
     @functools.wraps(func)
     def recovering(state: State, *args: Any, **kwargs: Any) -> T:
         job.current().engine.watch_hosts(state)
+        with durable.keeping(state, func) as keeper:
+            return attempt(state, keeper, functools.partial(func, state, *args, **kwargs))
+
+    def attempt(state: State, keeper: durable.Keeper | None, train: Callable[[], T]) -> T:
         failures: list[object] = []
         skip_sync = was_reset = False
         while True:
             try:
                 with translating():
-                    if was_reset:
+                    # A program fits itself to a new size in its reset callbacks.
+                    if _resume(state, keeper) not in (None, basics.size()) or was_reset:
                         state.on_reset()
                     # In an elastic job any reset may bring a worker that has no state.
                     if not skip_sync or settings.is_elastic():
                         state.sync()
                         membership.declare_state()
-                    result = func(state, *args, **kwargs)
+                    state._place = basics.rank(), basics.size()
+                    result = train()
                     _settle()
                     return result
             except ReplicasDiffer:

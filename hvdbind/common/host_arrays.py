@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hvdbind import _native
+from hvdbind.common import job
 from hvdbind.contract.framework import Framework, Shape, Spec, Tensor
 
 ALIGNMENT = 64  # with less, TensorFlow aborts the process and JAX makes a copy
@@ -34,6 +35,22 @@ class HostArrays(Framework):
 
     def to_numpy(self, tensor: Tensor) -> Array:
         return np.asarray(tensor)
+
+
+class _OwnArrays(HostArrays):
+    name = "hvdbind"
+
+    def describe(self, tensor: Array, in_place: bool) -> Spec:
+        return Spec(tensor.dtype.name, tensor.shape, "cpu")
+
+
+_OWN_ARRAYS = _OwnArrays()
+horovod_adapters: list[Framework] = []  # of the bindings that are imported, and that Horovod has
+
+
+def own_adapter() -> Framework:
+    """For ops that no binding makes. Horovod's engine takes only its one framework's tensors."""
+    return horovod_adapters[0] if job.current().engine.name == "horovod" else _OWN_ARRAYS
 
 
 def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> Array:

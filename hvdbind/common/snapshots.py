@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 import io
 import pickle
+import re
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
@@ -133,6 +134,25 @@ def trace(values: Mapping[str, Any], is_wanted: Callable[[Any], bool]) -> dict[s
     for name, value in values.items():
         visit(name, value)
     return found
+
+
+def root_of(path: str) -> str:
+    """The keyword that a path begins with."""
+    return re.split(r"[.[]", path)[0]
+
+
+def outline_of(values: Mapping[str, Any]) -> dict[str, str]:
+    """The dtype and the shape of each array within them, at its path."""
+    found = dict.fromkeys(values, "a value")
+    for path, value in trace(values, _is_array).items():
+        if _is_array(value):
+            dtype = getattr(value.dtype, "name", None) or str(value.dtype).rpartition(".")[2]
+            found[path] = f"{dtype}{list(value.shape)}"
+    return found
+
+
+def _is_array(value: object) -> bool:
+    return all(hasattr(type(value), name) for name in ("shape", "dtype", "__array__"))
 
 
 def contents(holder: Any) -> list[Any] | dict[Any, Any]:

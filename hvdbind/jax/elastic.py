@@ -11,6 +11,7 @@ import jax
 
 from hvdbind.common import basics, elastic
 from hvdbind.common.elastic import ObjectState, State
+from hvdbind.common.snapshots import outline_of
 from hvdbind.contract.errors import HostsUpdatedInterrupt
 from hvdbind.jax import trees
 from hvdbind.jax.adapter import put, sharding_of
@@ -76,7 +77,7 @@ class JaxState(ObjectState):
             raise
 
     def _rounds(self) -> dict[str, dict[str, Round]]:
-        values = self._values().items()
+        values = ((n, value) for n, value in self._values().items() if not self._is_local(n))
         return {name: find_rounds(value) for name, value in values if _named_leaves(value)}
 
     def _progress(self) -> dict[str, Any]:
@@ -100,6 +101,27 @@ class JaxState(ObjectState):
 
     def _live_objects(self) -> dict[str, Any]:
         return dict(self._cells)
+
+    def _values_to_save(self, local: bool) -> dict[str, Any]:
+        own = {path: each for path, each in self._contents.items() if self._is_local(path) == local}
+        return {**super()._values_to_save(local), "_contents": own}
+
+    def _set_attributes(self, values: dict[str, Any]) -> None:
+        """`values` may have only the shared cells, or only the local ones."""
+        contents = {**self._contents, **values.get("_contents", {})}
+        super()._set_attributes({**values, "_contents": contents})
+
+    def _outline(self, local: bool) -> dict[str, str]:
+        names = [name for name in self._values() if self._is_local(name) == local]
+        leaves = {
+            name + path: leaf
+            for name in names
+            for path, leaf in _named_leaves(getattr(self, name)).items()
+        }
+        cells = {path: leaf for path, leaf in leaves.items() if path in self._cells}
+        arrays = outline_of({**leaves, **trees.read(cells)})
+        shapes = {path: shape for path, shape in arrays.items() if "[" in shape}
+        return {**State._outline(self, local), **dict.fromkeys(names, "a value"), **shapes}
 
     def _values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._names if name != "_contents"}

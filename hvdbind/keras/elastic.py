@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from hvdbind.common.basics import rank
 from hvdbind.common.elastic import ObjectState, State, abandon_rounds
+from hvdbind.common.snapshots import outline_of
 from hvdbind.keras.distribution import distribution_of, distributions_of
 from hvdbind.keras.holdings import Holdings
 from hvdbind.keras.library import backend, keras
@@ -42,6 +43,8 @@ class KerasState(ObjectState):
     not built.
     """
 
+    _constants: dict[Any, Any] | None = None  # such as vocabularies, once they have been read
+
     def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
         if not getattr(model, "built", True):
             raise ValueError("Model must be built first. Call model.build(input_shape).")
@@ -75,14 +78,49 @@ class KerasState(ObjectState):
 
     def sync(self) -> None:
         """Gives every rank the state of rank 0, but for the optimizers' local variables."""
-        found = [distribution_of(self.optimizer), *distributions_of(self.model)]
-        shared = self._holdings([v for each in found if each for v in each.local_variables])
-        own = None if rank() else (shared.capture(with_constants=True), self.fit_progress)
-        snapshot, self.fit_progress = self._bcast_object(own)
-        if rank():
-            shared.install(snapshot)
+        if "model" not in self._local:
+            shared = self._holdings(self._local_variables())
+            own = None if rank() else (shared.capture(with_constants=True), self.fit_progress)
+            snapshot, self.fit_progress = self._bcast_object(own)
+            if rank():
+                shared.install(snapshot)
         self._save_model()
         super().sync()
+
+    def _local_variables(self) -> list[Any]:
+        found = [distribution_of(self.optimizer), *distributions_of(self.model)]
+        return [variable for each in found if each for variable in each.local_variables]
+
+    def _markable(self) -> list[str]:
+        """The model stands for its optimizers too."""
+        return ["model", *super()._markable()]
+
+    def _is_model_local(self) -> bool:
+        return "model" in self._local or bool(self._local_variables())
+
+    def _has_local_part(self) -> bool:
+        return super()._has_local_part() or self._is_model_local()
+
+    def _outline(self, local: bool) -> dict[str, str]:
+        own = {"optimizer": type(self.optimizer).__name__} if not local else {}
+        if local == self._is_model_local():
+            own.update(outline_of({"variables": self._holdings().capture().values}))
+        return {**super()._outline(local), **own}
+
+    def _saved_parts(self, local: bool) -> dict[str, Any]:
+        if local != self._is_model_local():
+            return super()._saved_parts(local)
+        if self._constants is None:
+            self._constants = self._holdings().constants()
+        snapshot, progress = self._saved_model
+        whole = snapshot._replace(parts={**self._constants, **snapshot.parts})
+        return {**super()._saved_parts(local), "model": whole, "progress": progress}
+
+    def _take_parts(self, parts: dict[str, Any], local: bool) -> None:
+        super()._take_parts(parts, local)
+        if "model" in parts:
+            progress = parts["progress"] and parts["progress"]._replace(interrupted=True)
+            self._saved_model, self._constants = (parts["model"], progress), None
 
     def reset(self) -> None:
         if self.fit_progress:

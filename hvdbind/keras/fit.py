@@ -216,7 +216,7 @@ class _ProgressKeeper(Addition):
                 vars(callback).update(earlier.counters.get(name, {}))
             finished = self._finished_batches(earlier)
         if finished:
-            self._state.batch = finished - 1  # type: ignore[attr-defined]
+            self._state.batch = finished - 1
             _pass_over(self._listed, finished)
         self._note(finished)
 

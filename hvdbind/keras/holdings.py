@@ -159,6 +159,9 @@ class Holdings:
             list(map(copy_of, self._variables)), optimizers, self._read_parts(with_constants)
         )
 
+    def constants(self) -> dict[PartKey, Any]:
+        return {key: part.read() for key, part in self._parts().items() if part.is_constant}
+
     def install(self, snapshot: Snapshot) -> None:
         _write_all(self._variables, snapshot.values)
         for optimizer, (trained, values) in zip(self._optimizers, snapshot.optimizers):

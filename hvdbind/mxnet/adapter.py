@@ -11,6 +11,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
+from hvdbind.common.host_arrays import horovod_adapters
 from hvdbind.contract.framework import Framework, Shape, Spec, Tensor
 from hvdbind.mxnet import c_api
 
@@ -65,3 +66,4 @@ def empty(like: Tensor, shape: Shape) -> Tensor:
 
 
 MXNET = MXNet()
+horovod_adapters.append(MXNET)

@@ -15,7 +15,7 @@ import tensorflow as tf
 from hvdbind.common import collectives
 from hvdbind.common.collectives import Call
 from hvdbind.common.handles import Collecting
-from hvdbind.common.host_arrays import ALIGNMENT, Array, HostArrays
+from hvdbind.common.host_arrays import ALIGNMENT, Array, HostArrays, horovod_adapters
 from hvdbind.contract import errors
 from hvdbind.contract.engine import Handle
 from hvdbind.contract.errors import HorovodInternalError
@@ -56,6 +56,7 @@ def to_tensor(result: Tensor) -> Tensor:
 
 
 TENSORFLOW = TensorFlow()
+horovod_adapters.append(TENSORFLOW)
 
 
 # Horovod's exception types for TensorFlow. Eager code may also catch them as in torch.

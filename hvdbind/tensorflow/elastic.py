@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Callable, TypeVar
 
@@ -12,7 +12,7 @@ import tensorflow as tf
 from hvdbind.common import elastic
 from hvdbind.common.basics import rank
 from hvdbind.common.elastic import ObjectState, State, abandon_rounds
-from hvdbind.common.snapshots import trace
+from hvdbind.common.snapshots import outline_of, trace
 from hvdbind.tensorflow.functions import broadcast_object, has_state, read, variables_in, write
 
 __all__ = ["ObjectState", "State", "TensorFlowKerasState", "TensorFlowState", "run"]  # noqa: F822
@@ -49,6 +49,8 @@ class TensorFlowState(ObjectState):
     not built.
     """
 
+    _local_values: Sequence[Any] = ()
+
     def __init__(self, variables: Any = None, session: Any = None, **kwargs: Any) -> None:
         self.session = session or tf.compat.v1.get_default_session()
         listed = variables if isinstance(variables, list) else list(variables or ())
@@ -60,26 +62,31 @@ class TensorFlowState(ObjectState):
         super().__init__(broadcast_object, rank, **kwargs)
         self._save_variables()
 
-    def _variables(self) -> list[Any]:
+    def _variables(self, local: bool) -> list[Any]:
         if self._graph:
             self.variables = self._graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
-        owners = [*self.variables, *self._owners.values()]
-        return list({id(each): each for owner in owners for each in variables_in(owner)}.values())
+        owners = self._live_objects()
+        own = _variables_of(each for path, each in owners.items() if self._is_local(path))
+        if local:
+            return list(own.values())
+        return [each for key, each in _variables_of(owners.values()).items() if key not in own]
 
     def _live_objects(self) -> dict[str, Any]:
         listed = {f"variables[{index}]": each for index, each in enumerate(self.variables)}
         return {**listed, **self._owners}
 
     def _save_variables(self) -> None:
-        self._values = read(self._variables(), self.session)
+        self._values = read(self._variables(local=False), self.session)
+        self._local_values = read(self._variables(local=True), self.session)
 
     def _restore_variables(self) -> None:
-        if len(variables := self._variables()) != len(self._values):
-            raise ValueError(
-                f"There are {len(variables)} variables, but the state has {len(self._values)}. "
-                "Build the model and its optimizer fully before making the state."
-            )
-        write(variables, self._values, self.session)
+        for local, values in [(False, self._values), (True, self._local_values)]:
+            if len(variables := self._variables(local)) != len(values):
+                raise ValueError(
+                    f"There are {len(variables)} variables, but the state has {len(values)}. "
+                    "Build the model and its optimizer fully before making the state."
+                )
+            write(variables, values, self.session)
 
     def save(self) -> None:
         self._save_variables()
@@ -101,6 +108,25 @@ class TensorFlowState(ObjectState):
 
     def reset(self) -> None:
         abandon_rounds()
+
+    def _markable(self) -> list[str]:
+        return ["variables", *super()._markable()]
+
+    def _outline(self, local: bool) -> dict[str, str]:
+        values = read(self._variables(local), self.session)
+        return {**super()._outline(local), **outline_of({"all variables": values})}
+
+    def _saved_parts(self, local: bool) -> dict[str, Any]:
+        values = self._local_values if local else self._values
+        return {**super()._saved_parts(local), "variables": values}
+
+    def _take_parts(self, parts: dict[str, Any], local: bool) -> None:
+        super()._take_parts(parts, local)
+        setattr(self, "_local_values" if local else "_values", parts["variables"])
+
+
+def _variables_of(owners: Iterable[Any]) -> dict[int, Any]:
+    return {id(each): each for owner in owners for each in variables_in(owner)}
 
 
 def __getattr__(name: str) -> Any:

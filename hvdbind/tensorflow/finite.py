@@ -102,10 +102,11 @@ class GraphWatch:
         process_set = self._rule.process_set
         name = naming.graph_name(Call(ALLREDUCE, "finite", process_set), None)
         ranks, tensors = store_set(process_set), [reduced, self._are_finite]
-        call = partial(python_op.call, _conclude, name, ranks, self._mode, self._names)
-        if compiled.is_on():
-            return [call(tensors=tensors)]
-        return [tf.cond(reduced[0] > 0, lambda: call(tensors=tensors), lambda: reduced[:0])]
+        # Two optimizers of one step share the name, so they take turns.
+        tokens = [naming.token("finite", name, repr(ranks))] if naming.has_program_order() else []
+        arguments = name, ranks, self._mode, self._names
+        call = partial(python_op.call, _conclude, *arguments, tensors=tensors, tokens=tokens)
+        return [call() if compiled.is_on() else tf.cond(reduced[0] > 0, call, lambda: reduced[:0])]
 
 
 @cache

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from hvdbind import _native
+from hvdbind.common.host_arrays import horovod_adapters
 from hvdbind.contract.framework import Extent, Location, Shape, Spec, UnscheduledFramework
 from hvdbind.contract.ops import ITEM_BYTES
 
@@ -293,6 +294,7 @@ def _like(result: Tensor, original: Tensor) -> Tensor:
 
 
 TORCH = Torch()
+horovod_adapters.append(TORCH)
 
 
 def inspect_on_host(tensor: Tensor) -> _native.Inspection:

@@ -66,16 +66,17 @@ class Contents(NamedTuple):
 class WholeState:
     """Reads and writes the state of an optimizer whose parameters are those that it has now."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Any, parameters: list[Tensor] | None = None) -> None:
+        """`parameters` are those that it had when a state was read, if that was elsewhere."""
         self._optimizer = optimizer
         self._nested = nested_optimizers(optimizer)
-        self._parameters = parameters_of(optimizer.param_groups)
+        self.parameters = parameters or parameters_of(optimizer.param_groups)
         self._names = [{*vars(each), *_SET_BY_SCHEDULERS} for each in self._nested]
 
     def live(self) -> LiveTensors:
         """What the state refers to, and does not hold."""
         optimizers = {f"optimizer {index}": each for index, each in enumerate(self._nested)}
-        parameters = {f"parameter {index}": each for index, each in enumerate(self._parameters)}
+        parameters = {f"parameter {index}": each for index, each in enumerate(self.parameters)}
         return LiveTensors({**optimizers, **parameters})
 
     def ranks(self) -> list[int]:

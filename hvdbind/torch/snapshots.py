@@ -135,12 +135,7 @@ class LiveTensors(LiveObjects):
         """Collective. Returns a snapshot of the root's `value`, which on the root is no copy."""
         is_root = rank() == root_rank
         own = self._take(value if is_root else None)
-        cards = {self._objects[owner].device: owner for owner in self._owners.values()}
-        places = [
-            _Place(len(block), block.device.type, None if block.is_cpu else cards.get(block.device))
-            for block in own.blocks
-        ]
-        header = own.outline, places
+        header = own.outline, self._places(own)
         outline, places = objects.broadcast_object(TORCH, header, root_rank, name, process_set)
         blocks = [block.cpu() for block in own.blocks] or [
             torch.empty(place.length, dtype=torch.uint8, device="cpu") for place in places
@@ -150,7 +145,23 @@ class LiveTensors(LiveObjects):
             run(TORCH, call, blocks, in_place=True)
         if is_root:
             return own
-        return Snapshot(outline, [b.to(self._device(place)) for b, place in zip(blocks, places)])
+        return self.from_stored((outline, blocks, places))
+
+    def _places(self, snapshot: Snapshot) -> list[_Place]:
+        cards = {self._objects[owner].device: owner for owner in self._owners.values()}
+        return [
+            _Place(len(block), block.device.type, None if block.is_cpu else cards.get(block.device))
+            for block in snapshot.blocks
+        ]
+
+    def to_stored(self, snapshot: Snapshot) -> tuple[Any, ...]:
+        """For another process to open, whose blocks may arrive on any device."""
+        return (*snapshot, list(map(tuple, self._places(snapshot))))
+
+    def from_stored(self, stored: tuple[Any, ...]) -> Snapshot:
+        outline, blocks, places = stored
+        devices = (self._device(_Place(*place)) for place in places)
+        return Snapshot(outline, [block.to(device) for block, device in zip(blocks, devices)])
 
     def _device(self, place: _Place) -> Any:
         return getattr(self._objects.get(place.neighbour or ""), "device", place.device_type)

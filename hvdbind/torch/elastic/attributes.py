@@ -106,6 +106,32 @@ class Attributes:
         self._copies = self._read()  # so that what a reset callback has set counts as no change
         return is_behind
 
+    def export(self) -> dict[str, Any]:
+        """What a new worker would take from this rank, just after a save."""
+        paths = set(self._first)
+        live = self._live(self._first) if self._changed else LiveTensors({})
+        held = {id(copy.part): copy.held for copy in self._copies}
+        return {
+            "buffers": {path: held.get(id(self._first[path])) for path in self._buffers(paths)},
+            "changed": {path: set(names) for path, names in self._changed.items()},
+            "changes": live.to_stored(live.save(self._changes(paths, live))),
+        }
+
+    def take(self, exported: dict[str, Any]) -> None:
+        """Makes that the last commit."""
+        if not (self._has_synced or self._changed):
+            self._start_from_here()
+        for path, values in exported["buffers"].items():
+            part = self._first.get(path)
+            if part is not None and values is not None and part.shape == values.shape:
+                write(part, values.to(part.device))
+        live = self._live(self._first)
+        for path, change in live.open(live.from_stored(exported["changes"])).items():
+            if path in self._first:
+                _apply(self._first[path], change)
+        self._changed = {p: names for p, names in exported["changed"].items() if p in self._first}
+        self._copies = self._read()
+
     def _start_from_here(self) -> None:
         self._copies = self._read()
         self._first = {copy.path: copy.part for copy in self._copies}

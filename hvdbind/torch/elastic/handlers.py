@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import unserializable_hook
 
 from hvdbind.common.basics import rank
+from hvdbind.common.own_saves import Saver
 from hvdbind.common.process_sets import global_process_set
 from hvdbind.contract.ops import Average, Sum
 from hvdbind.torch import gradients
@@ -23,14 +24,14 @@ from hvdbind.torch.mpi_ops import allreduce, broadcast_object, grouped_allreduce
 from hvdbind.torch.optimizer import nested_optimizers, steps_of
 from hvdbind.torch.optimizer_state import WholeState
 from hvdbind.torch.parameters import parameters_of, shape_of
-from hvdbind.torch.snapshots import LiveTensors
+from hvdbind.torch.snapshots import LiveTensors, Snapshot
 
 
 def _nothing_live() -> LiveTensors:
     return LiveTensors({})
 
 
-class StateHandler:
+class StateHandler(Saver):
     """Saves, restores and syncs one object, in place."""
 
     def __init__(self, value: Any) -> None:
@@ -48,6 +49,13 @@ class StateHandler:
     def set_value(self, value: Any) -> None:
         self.value = value
         self.save()
+
+    def _export(self, links: LiveTensors) -> dict[str, Any]:
+        """What our own `save` has just kept, for a write to disk. `links` are the state's."""
+        return {}
+
+    def _import(self, stored: dict[str, Any], links: LiveTensors) -> None:
+        """Makes that the last commit."""
 
 
 class StateDictHandler(StateHandler):
@@ -67,6 +75,15 @@ class StateDictHandler(StateHandler):
 
     def sync(self) -> None:
         self._write(self.links().share(self._read()))
+
+    def _export(self, links: LiveTensors) -> dict[str, Any]:
+        """A subclass may have a `save` of its own."""
+        saved = vars(self).get("_saved")
+        return {"saved": links.to_stored(saved)} if isinstance(saved, Snapshot) else {}
+
+    def _import(self, stored: dict[str, Any], links: LiveTensors) -> None:
+        if "saved" in stored:
+            self._saved = links.from_stored(stored["saved"])
 
     def _read(self) -> Any:
         return self.value.state_dict()
@@ -99,6 +116,12 @@ class ParameterHandler(StateHandler):
     def sync(self) -> None:
         broadcast_tensors([(None, self.value)], 0, global_process_set)
 
+    def _export(self, links: LiveTensors) -> dict[str, Any]:
+        return {"weights": self._saved}
+
+    def _import(self, stored: dict[str, Any], links: LiveTensors) -> None:
+        self._saved = stored["weights"]
+
 
 class SamplerStateHandler(StateDictHandler):
     def __init__(self, sampler: ElasticSampler) -> None:
@@ -108,6 +131,14 @@ class SamplerStateHandler(StateDictHandler):
         if isinstance(self.value, ElasticSampler):  # the ranks must deal from one order
             self.value.seed = broadcast_object(self.value.seed)
         super().sync()
+
+    def _export(self, links: LiveTensors) -> dict[str, Any]:
+        return {**super()._export(links), "seed": getattr(self.value, "seed", None)}
+
+    def _import(self, stored: dict[str, Any], links: LiveTensors) -> None:
+        super()._import(stored, links)
+        if isinstance(self.value, ElasticSampler):  # the program may have drawn another
+            self.value.seed = stored["seed"]
 
 
 class LoaderHandler(StateHandler):
@@ -171,6 +202,27 @@ class ModelStateHandler(StateDictHandler):
             state.update(others)
             self.value.load_state_dict(state)  # a hook may have given copies of the tensors
             write_flags(self.value, flags, even_evaluation=is_behind)
+
+    def _export(self, links: LiveTensors) -> dict[str, Any]:
+        if not self._attributes:  # a subclass has a `save` of its own
+            return {}
+        weights = {name: each for name, each in self._saved.items() if _is_tensor(name, each)}
+        rest = copy(self._saved)  # with the versions of the modules
+        rest.update(dict.fromkeys(weights))
+        return {
+            "weights": weights,
+            "rest": links.to_stored(links.save(rest)),
+            "lazy": self._lazy,
+            "flags": tuple(self._flags),
+            "attributes": self._attributes.export(),
+        }
+
+    def _import(self, stored: dict[str, Any], links: LiveTensors) -> None:
+        if self._attributes and stored:
+            self._saved = links.open(links.from_stored(stored["rest"]))
+            self._saved.update(stored["weights"])
+            self._lazy, self._flags = stored["lazy"], Flags(*stored["flags"])
+            self._attributes.take(stored["attributes"])
 
     def _with_lazy_values(self) -> Any:
         """A module that has first run since the commit cannot be lazy again, so it starts anew."""
@@ -252,6 +304,26 @@ class OptimizerStateHandler(StateDictHandler):
         if self._half_step:
             self._drop_gradients()
         self._resume(passes, half_step)
+
+    def _export(self, links: LiveTensors) -> dict[str, Any]:
+        """Its parameters go by their names in the state, as it may have been given more since."""
+        if self._whole is None:  # a subclass has a `save` of its own
+            return {}
+        parameters, half_step = self._whole.parameters, self._saved_half_step
+        are_named = all(parameter in links for parameter in parameters)
+        return {
+            "parameters": links.save(parameters if are_named else None).outline,
+            "saved": self._whole.live().to_stored(self._saved),
+            "passes": self._saved_passes if self._saved_passes != self._first_passes else None,
+            "half step": half_step and tuple(half_step),
+        }
+
+    def _import(self, stored: dict[str, Any], links: LiveTensors) -> None:
+        if stored:
+            self._whole = WholeState(self.value, links.open(Snapshot(stored["parameters"], [])))
+            self._saved = self._whole.live().from_stored(stored["saved"])
+            self._saved_passes = stored["passes"] or self._first_passes
+            self._saved_half_step = stored["half step"] and _HalfStep(*stored["half step"])
 
     def _catch_up_on_groups(self) -> None:
         """A new worker lacks the groups that the program has added, as it unfroze layers."""

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import io
+from collections.abc import Mapping
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -12,8 +15,10 @@ from torch.utils.data import DataLoader
 from hvdbind.common.basics import rank
 from hvdbind.common.elastic import ObjectState
 from hvdbind.common.snapshots import instances, trace
+from hvdbind.common.state_folder import Files
 from hvdbind.contract.errors import HostsUpdatedInterrupt
 from hvdbind.contract.ops import Sum
+from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.elastic.handlers import GeneratorHandler, LoaderHandler, ParameterHandler
 from hvdbind.torch.elastic.handlers import ModelStateHandler as ModelStateHandler
 from hvdbind.torch.elastic.handlers import OptimizerStateHandler as OptimizerStateHandler
@@ -23,7 +28,7 @@ from hvdbind.torch.elastic.handlers import StateHandler as StateHandler
 from hvdbind.torch.elastic.sampler import ElasticSampler
 from hvdbind.torch.mpi_ops import allgather_object, allreduce, broadcast_object
 from hvdbind.torch.optimizer import is_optimizer, nested_optimizers
-from hvdbind.torch.parameters import parameters_of
+from hvdbind.torch.parameters import parameters_of, shape_of
 from hvdbind.torch.snapshots import LiveTensors
 
 _SCALER: type = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
@@ -90,6 +95,13 @@ def _parts(value: Any) -> dict[str, Any]:
     return {f"optimizer {index}": part for index, part in enumerate(inner)}
 
 
+def _weights(value: Any) -> set[int]:
+    """The ids of a model's tensors, or of one parameter."""
+    if isinstance(value, torch.nn.Module):
+        return set(map(id, chain(value.parameters(), value.buffers())))
+    return {id(value)} if isinstance(value, torch.nn.Parameter) else set()
+
+
 def _dependents(value: Any) -> dict[str, Any]:
     """The objects that `value` works on, and that its handler leaves to others."""
     if is_optimizer(value):
@@ -117,6 +129,9 @@ class TorchState(ObjectState):
         vars(self).update({name: given[name] for name in given if name in self._handlers})
         plain = {name: value for name, value in given.items() if name not in self._handlers}
         super().__init__(broadcast_object, rank, **plain)
+        self._link_handlers()
+
+    def _link_handlers(self) -> None:
         for handler in self._handlers.values():
             if isinstance(handler, StateDictHandler):
                 handler.links = self._links
@@ -153,21 +168,113 @@ class TorchState(ObjectState):
 
     def restore(self) -> None:
         self._end_scaled_steps()
-        for handler in self._handlers.values():
+        for handler in [*self._part(local=False).values(), *self._part(local=True).values()]:
             handler.restore()
         super().restore()
 
     def sync(self) -> None:
-        everyone = [set(paths) for paths in allgather_object(list(self._handlers))]
+        shared = self._part(local=False)
+        everyone = [set(paths) for paths in allgather_object(list(shared))]
         if missing := sorted(set.union(*everyone) - set.intersection(*everyone)):
             raise ValueError(
                 f"Only some ranks have {', '.join(missing)} in their state. Build the state from "
                 "the same kinds of objects on every rank, as any of them may become rank 0."
             )
-        for path in broadcast_object(list(self._handlers)):
-            self._handlers[path].sync()
+        within = self._local_weights_within(shared)
+        for handler in within:
+            handler.save()
+        for path in broadcast_object(list(shared)):
+            shared[path].sync()
+        for handler in within:
+            handler.restore()
         super().sync()
         TorchState.save(self)
+
+    def _part(self, local: bool) -> dict[str, StateHandler]:
+        return {
+            path: each for path, each in self._handlers.items() if self._is_local(path) == local
+        }
+
+    def _markable(self) -> list[str]:
+        return [*(path for path in self._handlers if path in vars(self)), *super()._markable()]
+
+    def _divide(self) -> None:
+        """What a model holds has had no handler of its own so far."""
+        local = {name: getattr(self, name) for name in sorted(self._local)}
+        for path, value in trace(local, lambda value: bool(_handler_for(value))).items():
+            if path not in self._handlers and _handler_for(value):
+                self._handlers[path] = _handler_for(value)(value)
+        self._link_handlers()
+        super()._divide()
+
+    def _local_weights_within(self, shared: dict[str, StateHandler]) -> list[StateHandler]:
+        """The handlers whose values a sync of the shared ones would overwrite."""
+        local = {each: _weights(each.value) for each in self._part(local=True).values()}
+        if not (own := set().union(*local.values())):
+            return []
+        for path, handler in shared.items():
+            groups = handler.value.param_groups if is_optimizer(handler.value) else ()
+            if not own.isdisjoint(map(id, parameters_of(groups))):
+                raise ValueError(
+                    f"The state's {path} trains parameters that are local, so its own state "
+                    "differs by rank too. Mark it as local, or give those another optimizer."
+                )
+        common = set().union(*(_weights(handler.value) for handler in shared.values()))
+        return [handler for handler, weights in local.items() if weights & common]
+
+    def _savers(self) -> dict[str, Any]:
+        return {**super()._savers(), **self._handlers}
+
+    def _outline(self, local: bool) -> dict[str, str]:
+        """Buffers are left out, since one may have a length of its own on each rank."""
+        found = super()._outline(local)
+        for path, handler in self._part(local).items():
+            found[path] = type(value := handler.value).__name__
+            named = value.named_parameters(path) if isinstance(value, torch.nn.Module) else ()
+            for name, each in [(path, value)] if isinstance(value, torch.nn.Parameter) else named:
+                shape, dtype = shape_of(each), str(each.dtype).removeprefix("torch.")
+                found[name] = "lazy" if shape is None else f"{dtype}{list(shape)}"
+        return found
+
+    def _saved_parts(self, local: bool) -> dict[str, Any]:
+        links = self._links()
+        if strangers := [each for each in self._handlers.values() if not hasattr(each, "_export")]:
+            raise TypeError(
+                f"The copies of a {type(strangers[0]).__name__} cannot be written to disk. Derive "
+                "it from hvdbind.torch.elastic.state.StateHandler."
+            )
+        return {
+            "values": links.to_stored(self._saved_local if local else self._saved),
+            "handlers": {path: each._export(links) for path, each in self._part(local).items()},
+        }
+
+    def _take_parts(self, parts: dict[str, Any], local: bool) -> None:
+        links = self._links()
+        for path, handler in self._part(local).items():
+            handler._import(parts["handlers"][path], links)
+        super()._take_parts({"values": links.from_stored(parts["values"])}, local)
+
+    def _encode(self, parts: dict[str, Any]) -> Files:
+        """The weights have a file of their own, which torch opens without hvdbind."""
+        handlers = parts["handlers"].items()
+        weights = {path: stored.pop("weights") for path, stored in handlers if "weights" in stored}
+        copied = torch.cuda.current_stream().record_event() if TORCH.is_using_cuda() else None
+
+        def write(value: Any, protocol: int, file: Any) -> None:
+            if copied:
+                copied.synchronize()
+            torch.save(value, file, pickle_protocol=protocol)
+
+        return {"weights.pt": partial(write, weights, 2), "state.pt": partial(write, parts, 4)}
+
+    def _decode(self, files: Mapping[str, bytes]) -> Any:
+        parts, weights = (
+            torch.load(io.BytesIO(files[name]), map_location="cpu", weights_only=False)
+            for name in ("state.pt", "weights.pt")
+        )
+        for path, values in weights.items():
+            parts["handlers"][path]["weights"] = values
+        return parts
 
     def _average_half_steps(self) -> None:
         for handler in self._handlers.values():
