@@ -24,7 +24,8 @@ _watched: dict[int, set[str]] = {}  # by the id of an object that is saving
 class Saver:
     """The base of states and of torch's handlers."""
 
-    _own_saves: frozenset[str] | None = None  # until a save has been watched
+    _own_saves: frozenset[str] = frozenset()
+    _watched_saves = 0
 
     def __setattr__(self, name: str, value: Any) -> None:
         if id(self) in _watched and not _is_ours(sys._getframe(1)):
@@ -44,15 +45,16 @@ def _is_our_module(name: object) -> bool:
 
 @contextmanager
 def watching(saver: Any) -> Iterator[None]:
-    """Raises TypeError if the first save that it sees keeps copies where they cannot be found."""
+    """Raises TypeError if the save keeps copies where they cannot be found."""
     authors = [kind.__module__ for kind in type(saver).__mro__ if "save" in vars(kind)]
     if all(map(_is_our_module, authors)) or not isinstance(saver, Saver):
         yield
         return
     before = {name: _skeleton(value) for name, value in vars(saver).items()}
-    is_first = saver._own_saves is None
-    marks = {name: _marks(value) for name, value in before.items() if is_first}
-    assigned = _watched[id(saver)] = set(saver._own_saves or ())
+    count = saver._watched_saves = saver._watched_saves + 1
+    is_thorough = not count & (count - 1)  # ever more rarely, as that reads all of the arrays
+    marks = {name: _marks(value) for name, value in before.items() if is_thorough}
+    assigned = _watched[id(saver)] = set(saver._own_saves)
     try:
         yield
     finally:
@@ -109,7 +111,7 @@ def _marks(value: Any) -> Any:
 
 def own_saves(saver: Any) -> dict[str, Any]:
     """Their lists and dicts are copies, as the next save may refill those."""
-    names = sorted(getattr(saver, "_own_saves", None) or ())
+    names = sorted(getattr(saver, "_own_saves", ()))
     return {name: _detached(vars(saver)[name], _DEPTH) for name in names if name in vars(saver)}
 
 

@@ -16,7 +16,7 @@ from hvdbind.control import links
 from hvdbind.control.daemon import Daemon
 from hvdbind.status import posting
 from hvdbind.status.board import Boards, Contact
-from hvdbind.status.survey import pack, survey_host
+from hvdbind.status.survey import HostSurvey, pack
 
 
 def join(endpoint: str, secret: str, serves_other_jobs: bool, link_seconds: float) -> None:
@@ -40,4 +40,5 @@ def main(seat: list[socket.socket], job: str, fields: list[Any], link_seconds: f
             links.watch_link(coordinator, link_seconds)
             links.send_frame(coordinator, json.dumps({"monitor": contact.channel}).encode())
             while question := links.receive_frame(coordinator):
-                links.send_frame(coordinator, pack(survey_host(boards, job, json.loads(question))))
+                survey = HostSurvey(boards, job, json.loads(question))
+                links.send_frame(coordinator, pack(survey.finish()))

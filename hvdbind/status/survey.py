@@ -9,12 +9,9 @@ import json
 import time
 import zlib
 from collections.abc import Iterable, Sequence
-from concurrent import futures
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
-from hvdbind.bootstrap.group import in_thread
 from hvdbind.control import links
 from hvdbind.status.board import (
     LAUNCHING,
@@ -67,27 +64,37 @@ class RankStatus(NamedTuple):
         return cls(*plain, activity, [Wait(*wait) for wait in waits], stacks)  # type: ignore[call-arg]
 
 
-def survey_host(boards: Boards, job: str, stacks_of: Sequence[int] | None) -> list[RankStatus]:
-    """`stacks_of` lists the ranks whose stacks are wanted. None stands for all."""
-    boards.keep_only(job)
-    notices = {s: n for s, n in boards.notices().items() if n.job == job and n.phase != LAUNCHING}
-    found = {slot: _status_of(slot, notice) for slot, notice in notices.items()}
-    awaited = [
-        slot
-        for slot, status in found.items()
-        if status.state not in (STOPPED, DEAD) and (stacks_of is None or status.rank in stacks_of)
-    ]
-    asked = time.monotonic()
-    for slot in awaited:
-        slot.ask_for_stacks(notices[slot].doorbell, asked)
-    while awaited and time.monotonic() < asked + STACKS_SECONDS:
-        time.sleep(POLL_SECONDS)
-        for slot in list(awaited):
-            if (text := slot.stacks(asked)) is not None:
-                names = (slot.notice() or notices[slot]).threads
-                found[slot] = found[slot]._replace(stacks=parse(text, names))
-                awaited.remove(slot)
-    return list(found.values())
+class HostSurvey:
+    """Asks this host's ranks at once, so that they answer while the caller does something else."""
+
+    def __init__(self, boards: Boards, job: str, stacks_of: Sequence[int] | None) -> None:
+        """`stacks_of` lists the ranks whose stacks are wanted. None stands for all."""
+        boards.keep_only(job)
+        self.notices = {slot: each for slot, each in boards.notices().items() if each.job == job}
+        ranks = {slot: each for slot, each in self.notices.items() if each.phase != LAUNCHING}
+        self._found = {slot: _status_of(slot, notice) for slot, notice in ranks.items()}
+        self._awaited = [
+            slot
+            for slot, status in self._found.items()
+            if status.state not in (STOPPED, DEAD)
+            if stacks_of is None or status.rank in stacks_of
+        ]
+        self._asked = time.monotonic()
+        for slot in self._awaited:
+            slot.ask_for_stacks(ranks[slot].doorbell, self._asked)
+
+    def finish(self) -> list[RankStatus]:
+        while True:
+            self._awaited = [slot for slot in self._awaited if not self._take_stacks(slot)]
+            if not self._awaited or time.monotonic() > self._asked + STACKS_SECONDS:
+                return list(self._found.values())
+            time.sleep(POLL_SECONDS)
+
+    def _take_stacks(self, slot: Slot) -> bool:
+        if (text := slot.stacks(self._asked)) is not None:
+            names = (slot.notice() or self.notices[slot]).threads
+            self._found[slot] = self._found[slot]._replace(stacks=parse(text, names))
+        return text is not None
 
 
 def _status_of(slot: Slot, notice: Notice) -> RankStatus:
@@ -116,33 +123,32 @@ def survey_job(
     boards: Boards, job: str, stacks_of: Sequence[int] | None, only_once: bool = False
 ) -> list[RankStatus]:
     """Every rank, in order. With `only_once`, none if another host has made such a survey."""
-    boards.keep_only(job)
-    notices = [notice for notice in boards.notices().values() if notice.job == job]
-    notices.sort(key=lambda notice: (notice.generation, notice.since), reverse=True)
-    deadline, afar = time.monotonic() + HOSTS_SECONDS, list[RankStatus]()
+    here = HostSurvey(boards, job, stacks_of)
+    notices = sorted(here.notices.values(), key=lambda each: (-each.generation, -each.since))
     contact = next((notice.contact for notice in notices if notice.contact), None)
-    asking = contact and in_thread(partial(_ask, contact, stacks_of, only_once, afar), "status")
-    here = survey_host(boards, job, stacks_of)
-    if asking and futures.wait([asking], deadline - time.monotonic()).done and not asking.result():
-        return []
-    return _in_order([*afar, *here], notices)
+    afar = _ask(contact, stacks_of, only_once) if contact else []
+    return [] if afar is None else _in_order([*afar, *here.finish()], notices)
 
 
 def _ask(
-    contact: Contact, stacks_of: Sequence[int] | None, only_once: bool, answers: list[RankStatus]
-) -> bool:
-    """Adds each host's answer as it comes. Returns False if the coordinator has declined."""
-    endpoint, secret, channel = contact
+    contact: Contact, stacks_of: Sequence[int] | None, only_once: bool
+) -> list[RankStatus] | None:
+    """The answers of the hosts that are in time, or None if the coordinator has declined."""
+    deadline, answers = time.monotonic() + HOSTS_SECONDS, list[RankStatus]()
     silence = suppress(OSError, ValueError, zlib.error)
-    with silence, links.connect(endpoint, secret, HOSTS_SECONDS) as coordinator:
-        question = {"ask": channel, "question": stacks_of, "once": only_once}
+    with silence, links.connect(contact.endpoint, contact.secret, HOSTS_SECONDS) as coordinator:
+
+        def receive() -> bytes:
+            coordinator.settimeout(max(deadline - time.monotonic(), POLL_SECONDS))
+            return links.receive_frame(coordinator)
+
+        question = {"ask": contact.channel, "question": stacks_of, "once": only_once}
         links.send_frame(coordinator, json.dumps(question).encode())
-        if (hosts := json.loads(links.receive_frame(coordinator))) is None:
-            return False
+        if (hosts := json.loads(receive())) is None:
+            return None
         for _ in range(hosts):
-            said = json.loads(zlib.decompress(links.receive_frame(coordinator)))
-            answers += map(RankStatus.from_json, said)
-    return True
+            answers += map(RankStatus.from_json, json.loads(zlib.decompress(receive())))
+    return answers
 
 
 def _in_order(statuses: Iterable[RankStatus], notices: Sequence[Notice]) -> list[RankStatus]:

@@ -40,6 +40,7 @@ class _Report(NamedTuple):
     saves: int
     paths: set[str]
     changed: dict[str, set[str]]
+    is_first: bool  # of its syncs
 
 
 class _Change(NamedTuple):
@@ -87,7 +88,7 @@ class Attributes:
         is_first, self._has_synced = not self._has_synced, True
         if is_first and not self._changed:
             self._start_from_here()
-        report = _Report(self._saves, set(self._first), self._changed)
+        report = _Report(self._saves, set(self._first), self._changed, is_first)
         reports: list[_Report] = allgather_object(report)
         for report in reports:
             for path, names in report.changed.items():
@@ -97,7 +98,10 @@ class Attributes:
         live = self._live({path: self._first[path] for path in common})
         has_takers = any(report.saves != self._saves for report in reports)
         own = self._changes(common, live) if has_takers and rank() == 0 else {}
-        buffers, changes = live.share((self._buffers(common), own))
+        # Copies, since a view of a live buffer would stand for each rank's own.
+        is_sender = rank() == 0 and (has_takers or any(report.is_first for report in reports))
+        sent = {path: read(self._first[path]) for path in self._buffers(common) if is_sender}
+        buffers, changes = live.share((sent, own))
         for path, values in buffers.items() if is_first or is_behind else ():
             if self._first[path].shape == values.shape:  # or it is a cache of another length
                 write(self._first[path], values)
@@ -170,11 +174,10 @@ class Attributes:
                 take(path, module)
         return list(copies.values())
 
-    def _buffers(self, paths: set[str]) -> dict[str, Any]:
+    def _buffers(self, paths: set[str]) -> list[str]:
         """Those that training has left as they were. Like all buffers, they start as the root's."""
         buffers = set(map(id, self._model.buffers()))
-        unchanged = {path: self._first[path] for path in sorted(paths - self._changed.keys())}
-        return {path: part.detach() for path, part in unchanged.items() if id(part) in buffers}
+        return [p for p in sorted(paths - self._changed.keys()) if id(self._first[p]) in buffers]
 
     def _changes(self, paths: set[str], live: LiveTensors) -> dict[str, _Change]:
         changes = {}

@@ -169,6 +169,13 @@ def test_what_a_model_keeps_outside_its_state_dict(hvd):
         assert model.first.weight.grad is None
 
 
+def test_a_buffer_that_is_not_persistent_starts_as_that_of_rank_0(hvd):
+    model = torch.nn.Linear(1, 1)
+    model.register_buffer("table", torch.full((3,), hvd.rank() + 1.0), persistent=False)
+    hvd.elastic.TorchState(model).sync()
+    assert model.table.tolist() == [1.0] * 3
+
+
 def test_a_cache_and_the_length_that_describes_it_stay_together(hvd):
     def grow(length):
         model.register_buffer("table", torch.arange(length), persistent=False)
