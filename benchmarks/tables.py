@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from timing import ALONE
+from timing import ALONE, OURS, UNCHECKED
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT / "tests"))
@@ -18,7 +18,6 @@ WITH_HOROVOD, WITH_MXNET, WITH_TENSORFLOW, WITH_JAX = (
     ROOT / ".envs" / name / "bin" for name in ("horovod", "tox/bench-mxnet", "frameworks", "jax")
 )
 
-OURS = "hvdbind"
 OPEN_MPI = ["env", "MPI4PY_LIBMPI=libmpi.so.40"]  # the system's. Without it, MPICH from pip
 
 
@@ -64,6 +63,11 @@ def steps(title: str, framework: str, scripts: Path, horovod: list[object], *mod
 def compiled(title: str, scripts: Path, *program: str) -> Table:
     jobs = [Job(hvdrun(scripts=scripts), [OURS, ALONE])]
     return Table(f"A compiled step on {title}", list(program), jobs, most_rounds=3)
+
+
+def finite(title: str, scripts: Path, *program: str) -> Table:
+    jobs = [Job(hvdrun(scripts=scripts), [UNCHECKED, OURS])]
+    return Table(f"The check for values that are not finite, on {title}", list(program), jobs)
 
 
 open_mpi = [*OPEN_MPI, "mpirun.openmpi", "--allow-run-as-root", "-n", 2, CURRENT / "python"]
@@ -177,6 +181,21 @@ TABLES = {
     "torch-compiled": compiled("torch 2.13", CURRENT, "torch_step.py", "compiled"),
     "xla": compiled("TensorFlow 2.22", WITH_TENSORFLOW, "tensorflow_step.py", "compiled"),
     "jax": compiled("JAX 0.10", WITH_JAX, "jax_step.py"),
+    "finite-torch": finite("torch 2.13", CURRENT, "torch_step.py", "transformer"),
+    "finite-tiny": finite("160 tiny parameters", CURRENT, "torch_step.py", "tiny"),
+    "finite-tensorflow": finite("TensorFlow 2.22", WITH_TENSORFLOW, "tensorflow_step.py", "plain"),
+    "finite-xla": finite("XLA", WITH_TENSORFLOW, "tensorflow_step.py", "compiled"),
+    "finite-jax": finite("JAX 0.10", WITH_JAX, "jax_step.py"),
+    "finite-mxnet": finite("MXNet 1.9.1", WITH_MXNET, "mxnet_step.py"),
+    "durable": Table(
+        "Commits of 216 MiB", ["durable_commit.py"], [Job(hvdrun(), [])], most_rounds=3
+    ),
+    "status": Table(
+        "The time of hvdrun --status --stacks, by what a rank is doing",
+        ["status_time.py"],
+        [Job(hvdrun(), [], "1 host"), spread(4, [])],
+        most_rounds=1,
+    ),
     "psum": Table(
         "A jitted allreduce in JAX",
         ["jax_collectives.py"],

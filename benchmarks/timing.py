@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import importlib
 import json
+import os
 import statistics
 import time
 from pathlib import Path
 from types import ModuleType
 from typing import Callable
 
+OURS = "hvdbind"
 ALONE = "no communication"
+UNCHECKED = "HVDBIND_CHECK_FINITE=off"
 TURNS = 4
 MIB = 1 << 20
 
@@ -29,7 +32,11 @@ def compare_steps(
     repeats: int = 12,
 ) -> None:  # fmt: skip
     """`build` gives a training step, and a way to get a checksum of the weights."""
-    built = {peer: build(peer, hvd) for peer in peers}
+    built = {}
+    for peer in peers:
+        os.environ["HVDBIND_CHECK_FINITE"] = "off" if peer == UNCHECKED else ""
+        built[peer] = step, _ = build(peer, hvd)
+        step()  # in which a graph is traced
     seconds = median_seconds({peer: step for peer, (step, _) in built.items()}, repeats)
     for peer, (_, checksum) in built.items():
         # The ranks train on different data, so their weights agree only if they communicate.

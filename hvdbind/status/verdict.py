@@ -13,6 +13,7 @@ from hvdbind.status.survey import ABSENT, DEAD, JOINED, STOPPED, UNREACHABLE, WA
 
 MOST_CLAUSES = 4
 MOST_RUNS = 6  # of ranks, in one list
+LONG_SECONDS = 3  # in an op that lacks no rank, or whose rank cannot say which it lacks
 QUIET_SECONDS = 10  # with no op, after which a verdict says where the program is
 
 _TROUBLES = (DEAD, STOPPED, UNREACHABLE)
@@ -82,6 +83,12 @@ def _waits(members: Sequence[RankStatus], described: set[int | None]) -> Iterato
             title, awaited, seconds = status.waits[0]
             who = awaited if isinstance(awaited, str) else tuple(awaited)
             groups.setdefault((title, who), {})[rank] = seconds
+        elif (
+            status.state == WAITING
+            and (own := status.activity)
+            and own.quiet_seconds > LONG_SECONDS
+        ):
+            groups.setdefault((own.last_ops[-1], "it to end"), {})[rank] = own.quiet_seconds
 
     def is_secondary(key: tuple[str, tuple[int, ...] | str]) -> bool:
         return isinstance(key[1], str) or all(members[r].state == WAITING for r in key[1])

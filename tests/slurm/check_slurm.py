@@ -9,8 +9,10 @@ import subprocess
 import sys
 import textwrap
 
+import psutil
 import pytest
 
+from harness.durable import PROGRAM, commits, undisturbed
 from harness.preemption import SAVER, assert_saved
 from harness.programs import (
     HVDRUN,
@@ -25,6 +27,7 @@ from harness.programs import (
     require,
 )
 from harness.slurm import start_slurm
+from harness.status import says, status_once
 
 REPORT = """
 hvd.init()
@@ -181,3 +184,20 @@ def test_the_ranks_of_the_documented_batch_script_save_at_its_signal(programs, s
     eventually(lambda: not programs.run(queue).stdout)
     assert_saved(programs, 2)
     assert "TIME LIMIT" not in (programs.folder / f"slurm-{job}.out").read_text()
+
+
+def test_a_step_explains_itself_and_resumes_after_scancel(programs, slurm):
+    def srun(tasks):
+        return [*slurm, "srun", "-N2", f"-n{tasks}", "--mpi=pmi2", *programs.script(PROGRAM)]
+
+    job = programs.start(srun(3), HVDBIND_STATE_DIR="state", STEPS="100000", PAUSE="0.01")
+    pid = next(p for p in programs.pids(3) if psutil.Process(p).environ()["SLURM_PROCID"] == "0")
+    there = ["nsenter", f"--target={pid}", "-n", "-u", "-m", "--wd=."]
+    answer = status_once(programs, pid, says("no rank has waited long"), there)
+    assert len({rank["host"] for rank in answer["ranks"]}) == 2
+    programs.run([*slurm, "scancel", psutil.Process(pid).environ()["SLURM_JOB_ID"]])
+    job.communicate(timeout=TIME_LIMIT)
+    step = int(commits(programs.folder / "state")[-1].removeprefix("commit-"))
+    resumed = programs.run(srun(2), HVDBIND_STATE_DIR="state", STEPS=str(step + 2)).stdout
+    assert step > 1 and resumed.count(f"from step {step}\n") == 2
+    assert resumed.count(undisturbed(step + 2)) == 2

@@ -22,6 +22,7 @@ from hvdbind.contract.ops import lowest, mask_of, name_mask, name_ranks, ranks_i
 from hvdbind.engines.native import wording
 from hvdbind.status import posting, reports
 from hvdbind.status.board import LongWait
+from hvdbind.status.verdict import as_text
 
 if TYPE_CHECKING:
     from hvdbind._native import Engine, Survey
@@ -167,7 +168,7 @@ class _Report(NamedTuple):
 
     def make(self) -> None:
         """Only the rank that reports looks for them."""
-        warn(f"{self.text}\n{reports.locate(ranks_in(self.awaited))}".rstrip())
+        warn(f"{as_text(self.text)}\n{reports.locate(ranks_in(self.awaited))}".rstrip())
 
 
 class _OwnClaim(NamedTuple):
