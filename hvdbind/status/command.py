@@ -15,6 +15,7 @@ from hvdbind.status.survey import COMPUTING, WAITING, RankStatus, survey_job
 from hvdbind.status.verdict import as_text, name_ranks, spans, verdict
 
 MOST_ROWS = 20
+OPS_COLUMNS = 50
 STEADY_SECONDS = 1.0  # with no new op, after which a rank's last one sets it apart
 
 
@@ -111,8 +112,14 @@ def _row(group: Sequence[RankStatus]) -> list[str]:
         group[0].state,
         f"{statistics.fmean(rates):.1f}" if rates else "-",
         f"{statistics.fmean(each.waiting_share for each in activities):.0%}" if activities else "-",
-        ", ".join(activities[0].last_ops) if activities else "-",
+        _latest(activities[0].last_ops) if activities else "-",
     ]
+
+
+def _latest(ops: Sequence[str]) -> str:
+    """As many as fit, and at least one."""
+    tails = (", ".join(ops[start:]) for start in range(len(ops)))
+    return next((tail for tail in tails if len(tail) <= OPS_COLUMNS), ops[-1])
 
 
 def _some(values: Sequence[object]) -> str:

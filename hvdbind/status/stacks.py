@@ -50,6 +50,8 @@ def parse(text: bytes, names: Mapping[str, str]) -> list[Stack]:
             Frame(_unescape(file), int(line.replace("???", "0")), _unescape(function))
             for file, line, function in reversed(_FRAME.findall(body))
         ]
+        while len(frames) > 1 and frames[0].function in ("_bootstrap", "_bootstrap_inner"):
+            del frames[0]  # how every thread begins
         if frames and frames[0].function != "_dump_stacks":
             stacks.append(Stack(names.get(thread, "a new thread"), frames))
     return sorted(stacks, key=lambda stack: (stack.thread != _MAIN, stack.thread))

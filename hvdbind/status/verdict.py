@@ -38,9 +38,13 @@ def name_ranks(statuses: Sequence[RankStatus]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {spans(ranks)}" if ranks else "a new worker"
 
 
+def _where(status: RankStatus) -> str:
+    return f" on host {status.host}" * bool(status.host) + f", pid {status.pid}" * bool(status.pid)
+
+
 def whereabouts(status: RankStatus) -> str:
     """What follows the rank's name, such as "is stopped on host b, pid 4711"."""
-    where = f" on host {status.host}" * bool(status.host) + f", pid {status.pid}" * bool(status.pid)
+    where = _where(status)
     if status.state == ABSENT:
         return f"has not called init(){where}, or cannot be reached"
     if status.state in _TROUBLES or not (stack := of_the_program(status.stacks)):
@@ -55,8 +59,13 @@ def verdict(statuses: Sequence[RankStatus]) -> str:
     clauses = list(_waits(members, described))
     for state in _TROUBLES:
         troubled = [each for each in members if each.state == state and each.rank not in described]
-        if troubled:
-            clauses.append(_describe(troubled, " ", f" are {state}: "))
+        if len(troubled) > 1:
+            first = troubled[0]
+            clauses.append(
+                f"{name_ranks(troubled)} are {state}, such as {first.rank}{_where(first)}"
+            )
+        elif troubled:
+            clauses.append(_locate(troubled[0]))
     if len(clauses) > MOST_CLAUSES:
         clauses[MOST_CLAUSES:] = [f"and {len(clauses) - MOST_CLAUSES} more"]
     text = "; ".join(clauses) or _nobody_waits(statuses)
@@ -65,11 +74,16 @@ def verdict(statuses: Sequence[RankStatus]) -> str:
     return as_text(f"{text}.")
 
 
-def _describe(group: Sequence[RankStatus], after_one: str, after_many: str) -> str:
+def _locate(status: RankStatus) -> str:
+    return f"{name_ranks([status])} {whereabouts(status)}"
+
+
+def _awaited(group: Sequence[RankStatus]) -> str:
     """The most telling of several ranks stands for them all."""
     chosen = min(group, key=lambda each: (each.state not in _TROUBLES, each.state == WAITING))
-    lead = after_one if len(group) == 1 else f"{after_many}rank {chosen.rank} "
-    return f"{name_ranks(group)}{lead}{whereabouts(chosen)}"
+    if len(group) == 1:
+        return f"{name_ranks(group)}, which {whereabouts(chosen)}"
+    return f"{name_ranks(group)}, of which {_locate(chosen)}"
 
 
 def _waits(members: Sequence[RankStatus], described: set[int | None]) -> Iterator[str]:
@@ -98,7 +112,7 @@ def _waits(members: Sequence[RankStatus], described: set[int | None]) -> Iterato
         if isinstance(who, str):
             cause = who.rstrip(",")
         else:
-            cause = _describe([members[rank] for rank in who], ", which ", ", of which ")
+            cause = _awaited([members[rank] for rank in who])
             described.update(who if len(who) == 1 else ())
         yield (
             f"{name_ranks([members[rank] for rank in waiting])} "
@@ -112,9 +126,9 @@ def _nobody_waits(statuses: Sequence[RankStatus]) -> str:
         return "the job has yet to form"
     text, activities = "no rank has waited long", [s.activity for s in statuses if s.activity]
     if not activities:
-        return f"the engine tells nothing of its ops, and {_describe(statuses[:1], ' ', '')}"
+        return f"the engine tells nothing of its ops, and {_locate(statuses[0])}"
     if (quiet := min(each.quiet_seconds for each in activities)) > QUIET_SECONDS:
-        return f"{text}, but the last op was {quiet:.0f} s ago: {_describe(statuses[:1], ' ', '')}"
+        return f"{text}, but the last op was {quiet:.0f} s ago: {_locate(statuses[0])}"
     rates = [each.steps_per_second for each in activities if each.steps_per_second]
     return (
         f"{text}, and the job takes {statistics.median(rates):.3g} steps a second"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -20,14 +21,21 @@ class _Profiled:
 
     def __init__(self, handle: Handle, title: str) -> None:
         self._handle, self._title = handle, title
+        self._has_ended = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._handle, name)
 
     @eager_only
     def wait(self) -> list[Tensor]:
-        with record_function(f"hvdbind::wait for {self._title}"):
-            return self._handle.wait()
+        with (
+            nullcontext()
+            if self._has_ended
+            else record_function(f"hvdbind::wait for {self._title}")
+        ):
+            results = self._handle.wait()
+        self._has_ended = True
+        return results
 
 
 @eager_only
