@@ -43,7 +43,7 @@ int dump_in_child(void* dump_signal) {
     }
     const int number = *static_cast<int*>(dump_signal);
     sigaddset(&wanted, number);
-    sigprocmask(SIG_UNBLOCK, &wanted, nullptr);
+    pthread_sigmask(SIG_UNBLOCK, &wanted, nullptr);
     alarm(1);
     syscall(SYS_kill, syscall(SYS_getpid), number);
     _exit(0);

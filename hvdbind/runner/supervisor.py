@@ -93,8 +93,8 @@ def _blame(group: WorkerGroup, failed: Iterable[int], members: list[int]) -> Fai
     status = worker.status or 1
     where = "" if worker.agent.name == HERE else f" on {worker.agent.name}"
     message = f"rank {members.index(first)}{where} failed first: {worker.fate()}"
+    if said := next(filter(None, (each.entries.get(DISAGREES) for each in group.workers)), None):
+        message += f" {said}"
     if group.relay.last_to_complain != first and (words := group.relay.last_words(first)):
         message += f" It said:\n{words}"
-    if said := next(filter(None, (each.entries.get(DISAGREES) for each in group.workers)), None):
-        message += f"\n{said}"
     return Failure(worker, status if status > 0 else 128 - status, message)

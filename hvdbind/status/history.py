@@ -7,7 +7,7 @@ import time
 from typing import NamedTuple
 
 from hvdbind._native import KINDS
-from hvdbind.contract.ops import JOIN
+from hvdbind.contract.ops import CHANGE_SETS, JOIN
 from hvdbind.status.board import HISTORY_BYTES, Slot
 
 RECENT_SECONDS = 60  # over which the rates are taken, unless the history is shorter
@@ -34,6 +34,8 @@ class _Entry(NamedTuple):
     name: bytes
 
     def title(self) -> str:
+        if (self.sequence, KINDS[self.kind]) == (1, CHANGE_SETS):
+            return "init()"
         name = self.name[: self.name_bytes].decode(errors="replace")
         name += "..." * (self.name_bytes > len(self.name))
         return f"{KINDS[self.kind]} {name!r}" if name else KINDS[self.kind]

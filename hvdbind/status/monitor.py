@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import socket
 from contextlib import closing, suppress
-from typing import Any
 
 from hvdbind.bootstrap.group import socket_name
 from hvdbind.control import links
@@ -28,17 +27,18 @@ def join(endpoint: str, secret: str, serves_other_jobs: bool, link_seconds: floa
     posting.post(contact=contact)
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as seat, suppress(OSError):
         seat.bind(socket_name(f"monitor {job} {endpoint}"))
-        Daemon("monitor", __name__, [seat], [job, contact, link_seconds]).release()
-
-
-def main(seat: list[socket.socket], job: str, fields: list[Any], link_seconds: float) -> None:
-    contact = Contact(*fields)
-    with suppress(OSError), closing(Boards()) as boards:
-        boards.keep_only(job)  # which then outlasts its ranks
-        with links.connect(contact.endpoint, contact.secret, link_seconds) as coordinator:
-            coordinator.settimeout(None)
+        # Connected from here, so that a question waits for a monitor that is still starting.
+        with links.connect(endpoint, secret, link_seconds) as coordinator:
             links.watch_link(coordinator, link_seconds)
             links.send_frame(coordinator, json.dumps({"monitor": contact.channel}).encode())
-            while question := links.receive_frame(coordinator):
-                survey = HostSurvey(boards, job, json.loads(question))
-                links.send_frame(coordinator, pack(survey.finish()))
+            Daemon("monitor", __name__, [seat, coordinator], [job]).release()
+
+
+def main(sockets: list[socket.socket], job: str) -> None:
+    _seat, coordinator = sockets
+    coordinator.settimeout(None)
+    with suppress(OSError), closing(Boards()) as boards:
+        boards.keep_only(job)  # which then outlasts its ranks
+        while question := links.receive_frame(coordinator):
+            survey = HostSurvey(boards, job, json.loads(question))
+            links.send_frame(coordinator, pack(survey.finish()))

@@ -56,8 +56,10 @@ def end_if_due(step):
 
 
 def command(programs, size, *flags, source=PROGRAM, name="program.py"):
-    own = ["--state-dir", "state", *flags]
-    return [*launcher(programs.engine, size), *own, *programs.script(source, name)]
+    start, program = launcher(programs.engine, size), programs.script(source, name)
+    if programs.engine == "horovod":  # whose launchers lack the flag
+        return ["env", "HVDBIND_STATE_DIR=state", *start, *program]
+    return [*start, "--state-dir", "state", *flags, *program]
 
 
 def commits(folder):

@@ -62,3 +62,7 @@ def says(*parts):
 
 def states(answer):
     return [rank["state"] for rank in answer["ranks"]]
+
+
+def last_message(ran):
+    return ran.stderr.rpartition("hvdrun: ")[2]

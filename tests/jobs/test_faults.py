@@ -196,7 +196,8 @@ def test_a_certain_deadlock_is_an_error_and_an_uncertain_one_is_not(survivor):
 
 
 def test_exit_with_ops_in_flight_is_quiet(survivor):
-    assert not [line for line in survivor.stderr.splitlines() if "waiting for" not in line]
+    of_a_stall = re.compile(r'waiting for|:Rank \d is |:  File "')
+    assert not [line for line in survivor.stderr.splitlines() if not of_a_stall.search(line)]
 
 
 def test_a_stall_can_end_the_job_and_the_stopped_rank(job, programs):

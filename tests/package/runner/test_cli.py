@@ -153,8 +153,10 @@ def test_the_cause_is_named_last_even_if_its_victims_exit_sooner(programs):
     )
     assert "rank 2 failed first" in ran.stderr
     # The launcher repeats the cause only if a victim has spoken since.
-    verdict = "hvdrun: rank 2 failed first: it exited with status 1.\n"
-    assert ran.stderr.removesuffix(verdict).endswith("KeyError: 'the cause'\n")
+    before, _, verdict = ran.stderr.rpartition(
+        "hvdrun: rank 2 failed first: it exited with status 1."
+    )
+    assert (ran.stderr if "It said" in verdict else before).endswith("KeyError: 'the cause'\n")
 
 
 def test_without_the_core_the_launcher_loads_and_a_binding_gives_the_remedy(programs):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from harness.programs import HVDRUN, SCRIPTS, START, eventually, is_alive, launcher
-from harness.status import STUCK, await_stuck, says, states, status_once
+from harness.status import STUCK, await_stuck, last_message, says, states, status_once
 
 
 def monitors_of(pids):
@@ -46,6 +46,8 @@ while os.environ["HOROVOD_RANK"] == "2" and not os.path.exists("go"):
     time.sleep(0.02)
 open(f"{os.getpid()}.pid", "w").close()
 hvd.init()
+while not os.path.exists("fail"):
+    time.sleep(0.02)
 hvd.allreduce(np.ones(hvd.rank() // 2 + 1), name="x")
 """
     command = launcher("gloo", "1+1+1", network)
@@ -59,10 +61,14 @@ hvd.allreduce(np.ones(hvd.rank() // 2 + 1), name="x")
     answer = status_once(programs, job.pid, says(*wanted), network.on("alpha"))
     assert states(answer) == ["starting", "starting", "absent"]
     (programs.folder / "go").touch()
-    assert programs.finish(job, status=1).stderr.splitlines()[-1] == (
+    status_once(
+        programs, job.pid, lambda now: states(now) == ["computing"] * 3, network.on("alpha")
+    )
+    (programs.folder / "fail").touch()
+    assert (
         "The first op on which the ranks disagree: ranks 0-1 called allreduce 'x' of float64[1]; "
         "rank 2 called allreduce 'x' of float64[2]."
-    )
+    ) in last_message(programs.finish(job, status=1))
 
 
 @pytest.mark.parametrize(

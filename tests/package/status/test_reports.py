@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from harness.programs import START, launcher
-from harness.status import STUCK, await_stuck
+from harness.status import STUCK, await_stuck, last_message
 
 pytestmark = pytest.mark.engines("shm")
 
@@ -59,7 +59,7 @@ def test_the_last_message_gives_the_first_op_on_which_the_ranks_disagree(job, od
             {odd}
         hvd.allreduce(np.ones(3), name="loss")
         """
-    assert job(3, source, status=None).stderr.splitlines()[-1] == DISAGREE + expected
+    assert DISAGREE + expected in last_message(job(3, source, status=None))
 
 
 def test_an_op_that_one_rank_alone_began_comes_before_the_one_that_failed(job):
@@ -70,8 +70,8 @@ def test_an_op_that_one_rank_alone_began_comes_before_the_one_that_failed(job):
         hvd.allreduce(np.ones(1), name="fine")
         hvd.allreduce(np.ones(1 + hvd.rank()), name="last")
         """
-    last_line = job(2, source, status=None).stderr.splitlines()[-1]
-    assert last_line.endswith(r"rank 1 called allreduce 'metric\x1b' of int32[1].")
+    said = last_message(job(2, source, status=None))
+    assert r"rank 1 called allreduce 'metric\x1b' of int32[1]." in said
 
 
 def test_a_job_that_handles_its_error_or_fails_in_its_own_code_hears_nothing(programs):

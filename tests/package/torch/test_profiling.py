@@ -34,7 +34,7 @@ def test_ops_appear_by_name_and_size_only_while_it_records(hvd):
     with tempfile.NamedTemporaryFile(suffix=".json") as file:
         recording.export_chrome_trace(file.name)
         with open(file.name) as written:
-            assert any("a???" in each.get("name", "") for each in json.load(written)["traceEvents"])
+            assert "allreduce a???" in str(json.load(written))
 
     title, profiling._title = profiling._title, None  # so that a call of the hook would fail
     try:
