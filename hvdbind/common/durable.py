@@ -138,6 +138,7 @@ class Keeper:
         self._job, self._writing = job.current(), None
         if not found:
             return None
+        _note_use()
         self._unwritten = None
         state._import(found.shared, False)
         if found.local is not None:
@@ -150,6 +151,7 @@ class Keeper:
 
     def commit(self, state: Storable, save: Callable[[], None]) -> None:
         """Collective, and it works while some ranks have joined."""
+        _note_use()
         self.sigterm.listen()
         self._unwritten = None  # which holds the last commit's copies
         save()
@@ -253,6 +255,7 @@ def _reduce(op: int, numbers: Sequence[int]) -> list[int]:
 
 _keepers: dict[int, Keeper] = {}  # by the id of their state, which stays picklable that way
 _numbers = itertools.count(1)
+_is_used = False
 
 
 @contextmanager
@@ -286,15 +289,20 @@ def running_keeper(state: Storable) -> Keeper | None:
 
 
 def expect_a_state() -> None:
-    """For rank 0, so that a program which never has one does not pass for durable."""
+    """For rank 0, so that a program which never commits one does not pass for durable."""
     atexit.unregister(_warn_if_unused)
     atexit.register(_warn_if_unused, os.getpid())
 
 
+def _note_use() -> None:
+    global _is_used
+    _is_used = True
+
+
 def _warn_if_unused(pid: int) -> None:
-    if pid == os.getpid() and next(_numbers) == 1 and not is_failing():
+    if pid == os.getpid() and not (_is_used or is_failing()):
         _log.warning(
-            "hvdbind: %s has had no effect, as the program never called hvd.elastic.run.",
+            "hvdbind: %s has had no effect, as nothing was committed under hvd.elastic.run.",
             settings.STATE_DIR,
         )
 

@@ -19,7 +19,7 @@ from hvdbind.contract.ops import Average, Sum
 from hvdbind.mxnet.adapter import MXNET
 from hvdbind.mxnet.compression import Compression
 from hvdbind.mxnet.dispatch import enqueue
-from hvdbind.mxnet.finite import Look
+from hvdbind.mxnet.finite import Sentry
 from hvdbind.training.buckets import natural_order, partition
 from hvdbind.training.finite import ERROR, SKIP, Suspects
 from hvdbind.training.reducer import Reducer, carried_totals
@@ -239,12 +239,13 @@ class DistributedTrainer(mx.gluon.Trainer):
         kept = [] if any(used) else [grad.copy() for grad in grads]
         if not all(used):
             clear_stale(parameters)
-        status = self._reduce_and_check(buckets, "gradients", used)
+        named = {parameter.name: grad for parameter, grad in zip(parameters, grads)}
+        status = self._reduce_and_check(buckets, "gradients", named, used)
         self._status = None if all(used) else status
         if kept and not any(self._users()):  # no backward pass: the program has set them by hand
             for copy, grad in zip(kept, grads):
                 copy.copyto(grad)
-            self._reduce_and_check(buckets, "gradients", used)
+            self._reduce_and_check(buckets, "gradients", named, used)
 
     def _users(self) -> list[float]:
         """Above 0 for each parameter that some rank has used. Waits for the reduction."""
@@ -254,7 +255,7 @@ class DistributedTrainer(mx.gluon.Trainer):
         """A program that skips `allreduce_grads` may have reduced by hand, or not at all."""
         self._check.skips_step &= self._has_reduced
         if not self._has_reduced and self._check.is_on and self._rule.is_shared():
-            self._reduce_and_check([[]], "replicas")
+            self._reduce_and_check([[]], "replicas", {})
         if ignore_stale_grad:
             mark_used(trained(self._params), self._users())
         self._has_reduced, self._status = False, None
@@ -262,12 +263,12 @@ class DistributedTrainer(mx.gluon.Trainer):
             super()._update(ignore_stale_grad)
 
     def _reduce_and_check(
-        self, buckets: list[Sequence[Tensor]], name: str, used: Sequence[bool] = ()
-    ) -> Tensor:
+        self, buckets: list[Sequence[Tensor]], name: str, grads: Mapping[str, Tensor],
+        used: Sequence[bool] = (),
+    ) -> Tensor:  # fmt: skip
         def weights() -> dict[str, Tensor]:
             return {p.name: p.list_data()[0] for p in trained(self._params)}
 
-        grads = {p.name: p.list_grad()[0] for p in trained(self._params)} if used else {}
         status = self._check.contribute(weights, grads, self._optimizer, used)
         for number, bucket in enumerate(buckets or [[]]):
             carried = None if number else status
@@ -308,8 +309,9 @@ class Check:
         self._epoch = 0
         self._measured = False
         self.skips_step = False
-        self._look: Look | None = None  # of the step that is unread
-        self._late_looks: list[Look] = []
+        self._sentry = Sentry(rule.compression)
+        self._suspects: list[str] = []  # of the step that is unread
+        self._late_looks: list[list[str]] = []
         self._overlooked: list[str] = []  # in the step before that
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -333,17 +335,17 @@ class Check:
         self._measured, self.skips_step = check.is_due(), False
         if self._late_looks:
             mx.nd.waitall()
-        self._overlooked = [name for look in self._late_looks for name in look.names]
+        self._overlooked = [name for look in self._late_looks for name in look]
         numbers = [*check.contribute(measure), bool(self._overlooked), *extra]
         status, self._late_looks = MXNET.from_numpy(np.array(numbers, np.float64)), []
         wanted = grads and self._reducer.finite.is_on
-        self._look = Look(grads, self._rule.compression, status, WIDTH) if wanted else None
+        self._suspects = self._sentry.look(grads, status, WIDTH) if wanted else []
         return status
 
     def look_late(self, grads: Mapping[str, Tensor]) -> None:
         """For gradients that come after this step's status, and so count in the next one."""
         if self._reducer.finite.is_on:
-            self._late_looks.append(Look(grads, self._rule.compression))
+            self._late_looks.append(self._sentry.look(grads))
 
     def conclude(self, reduced: Tensor) -> None:
         self._unread, self._job, self._epoch = reduced, job.current(), job.current().epoch
@@ -360,8 +362,8 @@ class Check:
         else:
             self._reducer.conclude(None, totals)
             if not_finite:
-                own = Suspects(self._look.names if self._look else ())
-                own = Suspects(self._overlooked, 1) if self._overlooked else own
+                late = self._overlooked
+                own = Suspects(late, 1) if late else Suspects(self._suspects)
                 self.skips_step = self._reducer.finite.conclude(own, self._reducer.adder(None))
 
 
