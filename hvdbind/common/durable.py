@@ -117,6 +117,7 @@ class Keeper:
         self._unwritten: _Commit | None = None
         self._writer = ThreadPoolExecutor(1, "hvdbind state")
         self._writing: Future[bool] | None = None
+        self._has_written = False
         self._complaint = ""
 
     def prepare(self, state: Storable, must_load: bool) -> int | None:
@@ -206,7 +207,10 @@ class Keeper:
                 self._folder.write(own, commit.local)
             if commit.shared is not None:
                 self._folder.write(manifest, commit.shared)
-                self._folder.prune(manifest.commit, [manifest.last_whole])
+                # The commit before may be damaged, or lack some rank's part.
+                is_in_doubt = manifest.has_local_parts or not self._has_written
+                self._folder.prune(manifest.commit, [manifest.last_whole] * is_in_doubt)
+                self._has_written = True
         except Exception as error:
             first = error.__context__ if isinstance(error.__context__, OSError) else error
             if (cause := getattr(first, "strerror", None) or repr(first)) != self._complaint:

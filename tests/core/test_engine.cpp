@@ -14,6 +14,7 @@ class Trial {
     Trial(const Setting& setting, std::vector<Program> programs, uint64_t seed)
         : programs_(std::move(programs)), chance_(seed), job_(setting), failures_(job_.size()) {
         performers_.resize(job_.size());
+        job_.engine(0).recorder().history().keep_in(*history_);
         for (const int rank : range(job_.size())) {
             job_.engine(rank).recorder().turn(chance_.one_in(4));
             for (size_t thread = 0; thread < programs_.size(); thread++) {
@@ -35,6 +36,9 @@ class Trial {
 
     void check() {
         for (const int rank : range(job_.size())) check_exit(rank);
+        const uint64_t last = history_->last;
+        CHECK(history_->entries[last % history_->entries.size()].sequence == last);
+        CHECK((last > 0 || lost_.count() > 0 || performers_[0].front().submitted() == 0));
         for (size_t thread = 0; thread < programs_.size(); thread++) {
             for (size_t round = 0; round < programs_[thread].size(); round++) {
                 INFO("thread ", thread, ", round ", round);
@@ -145,6 +149,7 @@ class Trial {
     const std::vector<Program> programs_;
     Chance chance_;
     std::vector<std::deque<Performer>> performers_;  // by rank and thread
+    const std::unique_ptr<HistoryPage> history_ = std::make_unique<HistoryPage>();  // rank 0's
     Job job_;
     std::vector<std::optional<Fault>> failures_;  // of each rank, when its programs had ended
     int leaver_ = NOBODY;
