@@ -85,7 +85,7 @@ class StallInspector:
         """For `hvdrun --status`. Those that hold up a thread come first."""
         all_ages = self._messages, self._transfers, self._matches
         found = [each for ages in all_ages for each in ages.older_than(POSTED_SECONDS)]
-        if found:
+        if len(found) > 1:
             blocking = {wording.title(waiter.label) for waiter in self._core.waiters()}
             found.sort(key=lambda each: blocking.isdisjoint(each[0].titles))
         found = found[:MOST_TITLES]
