@@ -44,7 +44,7 @@ _log = logging.getLogger("hvdbind")
 class Storable(Protocol):
     """A State. Each method is for the part that the ranks share, or else for this rank's own."""
 
-    _place: tuple[int, int] | None  # None until it has been synced
+    _synced_place: tuple[int, int] | None  # None until it has been synced
 
     def _has_local_part(self) -> bool: ...
 
@@ -127,7 +127,7 @@ class Keeper:
         self._finish_writing()
         self._folder.close()
         rank = job.current().place.rank
-        own = self._run, state._place is not None, self._outline, self._last_whole
+        own = self._run, state._synced_place is not None, self._outline, self._last_whole
         self._run, has_synced, self._outline, self._last_whole = from_rank(0, own)
         on_all(partial(self._folder.open, self._run, settings.launch().generation, rank))
         self._is_first = self._folder.is_first(rank)

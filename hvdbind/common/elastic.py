@@ -53,8 +53,8 @@ class State(Saver):
     `bcast_object` returns rank 0's value of an object, and `get_rank` this process's rank.
     """
 
-    _local: frozenset[str] = frozenset()
-    _place: tuple[int, int] | None = None  # the rank and the size for which it was last synced
+    _local_names: frozenset[str] = frozenset()
+    _synced_place: tuple[int, int] | None = None  # the rank and the size at its last sync
 
     def __init__(self, bcast_object: Callable[[Any], Any], get_rank: Callable[[], int]) -> None:
         self._bcast_object = bcast_object
@@ -65,7 +65,7 @@ class State(Saver):
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         """A copy has not been synced in the job that opens it."""
-        vars(self).update(attributes, _place=None)
+        vars(self).update(attributes, _synced_place=None)
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
         """Each is called once the job has formed anew, before the state is synced."""
@@ -83,7 +83,7 @@ class State(Saver):
                 f"The state has no {unknown[0]!r} to mark as local, only "
                 f"{', '.join(self._markable())}. Give the object to the state under that keyword."
             )
-        self._local |= set(names)
+        self._local_names |= set(names)
         self._divide()
 
     def _markable(self) -> list[str]:
@@ -94,7 +94,7 @@ class State(Saver):
         self.save()
 
     def _is_local(self, path: str) -> bool:
-        return root_of(path) in self._local
+        return root_of(path) in self._local_names
 
     def on_reset(self) -> None:
         self._hosts_updated = False
@@ -156,10 +156,10 @@ class State(Saver):
             self.save()
 
     def _has_local_part(self) -> bool:
-        return bool(self._local)
+        return bool(self._local_names)
 
     def _outline(self, local: bool) -> dict[str, str]:
-        return {} if local else {f"{name} as local": "marked" for name in sorted(self._local)}
+        return {} if local else {f"{name} as local": "marked" for name in sorted(self._local_names)}
 
     def _saved_parts(self, local: bool) -> dict[str, Any]:
         return {}
@@ -178,7 +178,7 @@ class State(Saver):
         own = {
             path: saves
             for path, saver in self._savers().items()
-            if (self._is_local(path) if path else bool(self._local)) == local
+            if (self._is_local(path) if path else bool(self._local_names)) == local
             if (saves := own_saves(saver))
         }
         if not own:
@@ -223,7 +223,7 @@ class ObjectState(State):
         self._save_local()
 
     def _save_local(self) -> None:
-        if self._local:
+        if self._local_names:
             self._saved_local = self._links().save(self._values_to_save(local=True))
 
     def restore(self) -> None:
@@ -283,13 +283,14 @@ def _settle() -> None:
 
 def _resume(state: State, keeper: durable.Keeper | None) -> int | None:
     """Collective. Takes the state from disk if memory lacks it, and returns the job's old size."""
-    places = from_all(state._place) if state._local else []
+    places = from_all(state._synced_place) if getattr(state, "_local_names", ()) else []
     size, sizes = basics.size(), {place[1] for place in places if place}
     is_displaced = bool(sizes) and places != [(rank, size) for rank in range(size)]
     loaded = keeper.prepare(state, is_displaced) if keeper and sizes <= {size} else None
     if is_displaced and loaded is None:
+        names = ", ".join(sorted(state._local_names))
         raise RuntimeError(
-            f"The state has {', '.join(sorted(state._local))} local to each of {max(sizes)} ranks, "
+            f"The state has {names} local to each of {max(sizes)} ranks, "
             f"and the {size} that the job has now do not hold all of those. Keep the size fixed, "
             "and give hvdrun --state-dir, so that a new worker finds its part there."
         )
@@ -335,7 +336,7 @@ def run_fn(
                     if not skip_sync or settings.is_elastic():
                         state.sync()
                         membership.declare_state()
-                    state._place = basics.rank(), basics.size()
+                    state._synced_place = basics.rank(), basics.size()
                     result = train()
                     _settle()
                     return result

@@ -78,7 +78,7 @@ class KerasState(ObjectState):
 
     def sync(self) -> None:
         """Gives every rank the state of rank 0, but for the optimizers' local variables."""
-        if "model" not in self._local:
+        if "model" not in self._local_names:
             shared = self._holdings(self._local_variables())
             own = None if rank() else (shared.capture(with_constants=True), self.fit_progress)
             snapshot, self.fit_progress = self._bcast_object(own)
@@ -96,7 +96,7 @@ class KerasState(ObjectState):
         return ["model", *super()._markable()]
 
     def _is_model_local(self) -> bool:
-        return "model" in self._local or bool(self._local_variables())
+        return "model" in self._local_names or bool(self._local_variables())
 
     def _has_local_part(self) -> bool:
         return super()._has_local_part() or self._is_model_local()

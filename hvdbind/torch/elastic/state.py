@@ -200,7 +200,7 @@ class TorchState(ObjectState):
 
     def _divide(self) -> None:
         """What a model holds has had no handler of its own so far."""
-        local = {name: getattr(self, name) for name in sorted(self._local)}
+        local = {name: getattr(self, name) for name in sorted(self._local_names)}
         for path, value in trace(local, lambda value: bool(_handler_for(value))).items():
             if path not in self._handlers and _handler_for(value):
                 self._handlers[path] = _handler_for(value)(value)
