@@ -126,8 +126,7 @@ class Board {
         sigset_t all;
         sigset_t before;
         sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all,
-                        &before);  // so that the thread takes none of the signals
+        pthread_sigmask(SIG_SETMASK, &all, &before);  // the thread must take no signal
         const OnExit restore([&] { pthread_sigmask(SIG_SETMASK, &before, nullptr); });
         std::thread(&StackReporter::serve, StackReporter(*page_, arguments)).detach();
     }
