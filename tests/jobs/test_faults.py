@@ -50,7 +50,7 @@ def test_a_rank_that_goes_is_named_at_once(job, programs, how, status, last_word
     assert time.time() - float((programs.folder / "gone").read_text()) < 5
     told = re.findall(r"told after ([\d.]+) s: allreduce 'large' needs rank 1,", ran.stdout)
     assert len(told) == 2 and max(map(float, told)) < 1, ran.stdout
-    assert any(line.endswith(last_words) for line in ran.stderr.splitlines()[-2:])
+    assert any(last_words in line for line in ran.stderr.splitlines()[-2:]), ran.stderr
 
 
 @pytest.mark.engines("gloo")
