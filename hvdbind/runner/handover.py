@@ -25,7 +25,7 @@ from hvdbind.bootstrap.host import is_under_quota, usable_cores
 from hvdbind.bootstrap.mpi import mpi_vendor
 from hvdbind.runner import environment, padding
 from hvdbind.runner.hosts import HERE, Host, assign
-from hvdbind.runner.output import HOLD_SECONDS, PIPE_BYTES, Relay
+from hvdbind.runner.output import BUSY_HOLD_SECONDS, HOLD_SECONDS, PIPE_BYTES, Relay
 from hvdbind.runner.plan import Plan
 from hvdbind.runner.signals import Lifeline, Signals
 
@@ -174,7 +174,6 @@ def _hydra(mpiexec: _Mpiexec, plan: Plan, hosts: str, variables: dict[str, str])
 # job.
 
 POLL_SECONDS = 0.02
-BUSY_HOLD_SECONDS = 1.0  # while output streams in, the end of a line may be queued behind it
 
 _HELPERS = re.compile(r"hydra_|pmi_proxy|orted|prted|ssh$")
 _TAG_START = re.compile(rb"\[[\d,]*(\](<[a-z]*(>:?)?)?)?\Z")

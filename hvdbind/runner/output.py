@@ -84,6 +84,7 @@ class Outbox:
 # The relay.
 
 HOLD_SECONDS = 0.1  # how long the start of a line waits for its end
+BUSY_HOLD_SECONDS = 1.0  # while output streams in, the end of a line may be queued behind it
 TAIL_BYTES = 4096
 PIPE_BYTES = 1 << 20  # all that a pipe can hold
 UNREAD_SECONDS = 1.0  # after which a job that is ending gives up on the reader
@@ -174,6 +175,9 @@ class _Source:
             held, self._held = self._held, b""
             self._show(held)
 
+    def hold_anew(self) -> None:
+        self._held_since = time.monotonic()
+
     def end_line(self) -> None:
         self.release(older_than=0)
         if self._screen.writer is self:
@@ -257,8 +261,12 @@ class Relay:
 
     def release(self, older_than: float = HOLD_SECONDS) -> None:
         """Shows the unfinished lines that have waited for that long."""
+        is_full = self.is_full()  # then no rank is read, so no line's end can come
         for source in (*self._sources.values(), *self._unlabelled.values()):
-            source.release(older_than)
+            if is_full:
+                source.hold_anew()
+            else:
+                source.release(older_than)
         self._check_writes()
 
     def _check_writes(self) -> None:

@@ -20,7 +20,7 @@ from hvdbind.control.daemon import CoordinatorProcess
 from hvdbind.runner.backend import Agent, Backend
 from hvdbind.runner.environment import needs_coordinator, new_job, start_coordinator, thread_limits
 from hvdbind.runner.hosts import HERE, own_name
-from hvdbind.runner.output import Relay
+from hvdbind.runner.output import BUSY_HOLD_SECONDS, HOLD_SECONDS, Relay
 from hvdbind.runner.plan import Plan
 from hvdbind.runner.signals import ENDING, Signals
 from hvdbind.status.board import LAUNCHING, Contact
@@ -161,21 +161,26 @@ class WorkerGroup:
         return [number for number, worker in enumerate(self.workers) if worker.status is not None]
 
     def poll(self) -> None:
+        is_busy = False
         if self.relay.is_full():
             time.sleep(POLL_SECONDS)
         else:
-            self._hear_from_agents()
+            is_busy = self._hear_from_agents()
         self._check_coordinator()
-        self.relay.release()
+        self.relay.release(BUSY_HOLD_SECONDS if is_busy else HOLD_SECONDS)
         self._pass_signals_on()  # last, so that the caller acts on no death that a signal explains
 
-    def _hear_from_agents(self) -> None:
+    def _hear_from_agents(self) -> bool:
+        """Returns whether any had something to say."""
+        has_heard = False
         for agent in self._backend.wait(self._agents, POLL_SECONDS):
             for kind, *details in agent.events():
                 getattr(self, f"_on_{kind}")(agent, *details)
+                has_heard = True
         for agent in list(self._agents):
             if agent.problem:
                 self._lose(agent)
+        return has_heard
 
     def _pass_signals_on(self) -> None:
         while number := self._signals.take():

@@ -1,11 +1,13 @@
 """The ranks' output, whatever its reader and the disk do."""
 
+import os
 import select
 import time
 
 import pytest
 
 from harness.programs import HVDRUN
+from hvdbind.runner.output import FULL_BYTES, HOLD_SECONDS, Relay
 
 NON_BLOCKING = "import os, sys; os.set_blocking(1, False); os.execv(sys.argv[1], sys.argv[1:])"
 
@@ -35,6 +37,22 @@ def test_a_long_command_and_much_output_for_a_late_reader_of_a_non_blocking_pipe
     time.sleep(0.2)
     expected = [f"[{rank}]<stdout>:{n}" for rank in range(16) for n in range(1, 5001)]
     assert sorted(programs.finish(job).stdout.splitlines()) == sorted(expected)
+
+
+def test_a_line_stays_whole_while_the_ranks_wait_for_the_reader():
+    reading, writing = os.pipe()
+    relay = Relay(2, None, False, (writing, writing))
+    relay.feed(0, 1, b"x" * 2 * FULL_BYTES + b"\n")
+    relay.feed(1, 1, b"one ")
+    time.sleep(2 * HOLD_SECONDS)
+    relay.release()
+    relay.feed(0, 1, b"between\n")
+    relay.feed(1, 1, b"line\n")
+    with open(reading, "rb") as pipe:
+        _, *lines = (pipe.readline() for _ in range(3))
+    relay.close()
+    os.close(writing)
+    assert lines == [b"[0]<stdout>:between\n", b"[1]<stdout>:one line\n"]
 
 
 def test_the_job_ends_when_its_reader_does(programs):
