@@ -22,6 +22,7 @@ from hvdbind.bootstrap.launch import (
 )
 from hvdbind.contract.engine import Place
 
+AS_TORCH = "HVDBIND_AS_TORCH"
 CHECK_FINITE = "HVDBIND_CHECK_FINITE"
 CHECK_REPLICAS = "HVDBIND_CHECK_REPLICAS"
 ELASTIC = "HOROVOD_ELASTIC"
@@ -111,6 +112,11 @@ def _launch_identity() -> list[object]:
 
 def engine() -> str:
     return _choice(ENGINE, ENGINES)
+
+
+def is_as_torch() -> bool:
+    """Whether a program that asks torch for Gloo, for NCCL or for no backend gets ours."""
+    return bool(_amount(AS_TORCH, 0))
 
 
 def check_replicas() -> str:
