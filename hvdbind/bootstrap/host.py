@@ -74,6 +74,13 @@ def is_loopback(address: str) -> bool:
     return ip_address(address).is_loopback
 
 
+def is_loopback_name(name: str) -> bool:
+    """Takes a host's name or its address, and asks no resolver."""
+    with suppress(ValueError):
+        return is_loopback(name)
+    return name.lower().partition(".")[0] in ("localhost", "ip6-localhost")
+
+
 def interfaces() -> dict[str, str]:
     """The network interfaces that are up, each with its best address.
 

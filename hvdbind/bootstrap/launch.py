@@ -22,6 +22,8 @@ SECRET = "HVDBIND_SECRET"
 WORKER = "HVDBIND_WORKER"  # only in an elastic job, where ranks change
 GENERATION = "HVDBIND_GENERATION"
 OUTER = "HVDBIND_OUTER"  # the launches that hvdrun itself runs in, as `fingerprints` gives them
+RUN_ID = "TORCHELASTIC_RUN_ID"
+OUR_RUN = "hvdrun-"  # starts a RUN_ID where hvdrun has set torchrun's variables
 
 # A word of a command that gives a prompt: a shell, a Python, or a flag that names no program.
 _PROMPT_WORD = re.compile(r"-?(ba|da|fi|k|t?c|z)?sh|i?python[\d.]*|-[ilqu]+|--[a-z-]+")
@@ -101,7 +103,7 @@ _BARE_TORCH = _Signs("torchrun", _TORCH[:2], _TORCH)  # which scripts and images
 
 # Launchers nest, so the usual inner ones come first. "mpirun" is any whose ranks meet through MPI.
 _LAUNCHERS = [
-    _Signs("torchrun", ("TORCHELASTIC_RUN_ID", "RANK"), _TORCH),
+    _Signs("torchrun", (RUN_ID, "RANK"), _TORCH),
     _Signs("hvdrun", (AGENT,), _HOROVOD),
     _Signs("Ray", (JOB,), _HOROVOD),
     _Signs("horovodrun", _HOROVOD[:2], _HOROVOD),
@@ -127,7 +129,7 @@ _NODES = {
     "srun": ("SLURM_NODEID", "SLURM_STEP_NUM_NODES"),
 }
 # Without the restart count, on which torchrun's agents differ.
-_TORCH_JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
+_TORCH_JOB = ("MASTER_ADDR", "MASTER_PORT", RUN_ID)
 
 Ancestors = Callable[[], Sequence[Mapping[str, str]]]  # their environments
 
@@ -140,6 +142,8 @@ def recognise(
     found = [signs for signs in _LAUNCHERS if signs.are_in(environment)]
     if not found:
         return ALONE
+    if environment.get(RUN_ID, "").startswith(OUR_RUN):
+        found = [signs for signs in found if signs.launcher != "torchrun"] or found
     while len(found) > 1 and _is_stale(found[0], found[1:], environment, ancestors):
         # hvdrun's variables, for one, would also pass for Ray's and for horovodrun's.
         found = [signs for signs in found if signs.variables != found[0].variables]

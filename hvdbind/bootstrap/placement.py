@@ -28,6 +28,14 @@ def places(hosts: Sequence[Hashable]) -> list[Place]:
     return result
 
 
+def topologies(hosts: Sequence[str]) -> list[Topology]:
+    nodes = {host: node for node, host in enumerate(dict.fromkeys(hosts))}
+    return [
+        Topology(own.rank, own.size, own.local_rank, own.local_size, nodes[host], len(nodes))
+        for host, own in zip(hosts, places(hosts))
+    ]
+
+
 def rank_variables(hosts: Sequence[str]) -> list[dict[str, str]]:
     """What a launcher tells each rank about its place."""
     nodes = list(dict.fromkeys(hosts))

@@ -32,6 +32,7 @@ from typing import Any, NamedTuple
 
 from hvdbind.bootstrap.host import fill_standard_descriptors, is_under_quota, usable_cores
 from hvdbind.bootstrap.launch import AGENT
+from hvdbind.runner import store_site
 from hvdbind.runner.agent_server import AgentServer
 from hvdbind.runner.output import Outbox
 from hvdbind.runner.signals import ECHO_SECONDS, ENDING, PASSED_ON, LateLifeline, Lifeline
@@ -179,6 +180,12 @@ def kill_strays() -> None:
             os.waitpid(pid, 0)
 
 
+def ssh_address() -> str:
+    """The address at which ssh has reached this host, if it is of use to others."""
+    address = "".join(os.environ.get("SSH_CONNECTION", "").split()[2:3])
+    return address if store_site.is_outward(address) else ""
+
+
 class Agent:
     """The public methods after `serve` are the orders."""
 
@@ -189,11 +196,12 @@ class Agent:
         self._running: set[int] = set()
         self._orders = bytearray()
         self._reaped = time.monotonic()
+        self._reservations = ExitStack()
 
     def serve(self) -> None:
-        with self._server:
+        with self._server, self._reservations:
             try:
-                self._emit("ready", usable_cores(), is_under_quota())
+                self._emit("ready", usable_cores(), is_under_quota(), ssh_address())
                 while True:
                     self._step()
             finally:
@@ -263,6 +271,9 @@ class Agent:
 
     def put(self, name: str, content: str) -> None:
         self._server.files[name] = base64.b64decode(content)
+
+    def reserve_store(self, peer: str, interfaces: list[str]) -> None:
+        self._emit("site", *self._reservations.enter_context(store_site.reserved(peer, interfaces)))
 
     def start(
         self, worker: int, command: list[str], variables: dict[str, str], cwd: str, stdin: int

@@ -15,6 +15,7 @@ from typing import IO, Any, NamedTuple, Protocol
 from hvdbind.runner import signals, start_agent
 from hvdbind.runner.agent import MARK
 from hvdbind.runner.output import Outbox
+from hvdbind.runner.store_site import Site
 
 
 class Agent(ABC):
@@ -24,6 +25,8 @@ class Agent(ABC):
         self.name = name  # the host's
         self.cores: int | None = None  # known once the agent is ready
         self.under_quota = False
+        self.address = ""  # at which ssh has reached it
+        self.site: Site | None = None  # its answer to `reserve_store`
         self.problem: str | None = None  # why the agent is lost
 
     @abstractmethod
@@ -47,11 +50,15 @@ class Agent(ABC):
 
     @abstractmethod
     def events(self) -> Iterable[Sequence[Any]]:
-        """Each is "ready", "output", "entry" or "exited", with details as in agent.py."""
+        """Each is "ready", "site", "output", "entry" or "exited", with details as in agent.py."""
 
     @abstractmethod
     def dismiss(self) -> None:
         """The agent then ends all that it has started."""
+
+    def reserve_store(self, peer: str, interfaces: Sequence[str]) -> None:
+        """Asks where a worker of its own could open torch's store: see `store_site.py`."""
+        raise NotImplementedError
 
     def has_orders_waiting(self) -> bool:
         """Whether some have yet to leave this process."""
@@ -111,6 +118,9 @@ class AgentClient(Agent):
 
     def put(self, name: str, content: bytes) -> None:
         self._order("put", name, base64.b64encode(content).decode())
+
+    def reserve_store(self, peer: str, interfaces: Sequence[str]) -> None:
+        self._order("reserve_store", peer, interfaces)
 
     def signal(self, worker: int, number: int) -> None:
         self._order("signal", worker, number)

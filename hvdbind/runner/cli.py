@@ -75,10 +75,10 @@ def _launch(plan: Plan, program: str) -> int:
     if plan.handover == "mpi":
         return handover.run(plan)
     if plan.handover:
-        command, environment, *_ = handover.invocation_for(plan)
-        if plan.verbose:
-            _say(f"handing over to {shlex.join(command)}")
-        os.execve(command[0], command, environment)
+        with handover.invocation_for(plan) as (command, environment, *_):
+            if plan.verbose:
+                _say(f"handing over to {shlex.join(command)}")
+            os.execve(command[0], command, environment)
     ending = supervise(plan, {})
     if ending.failure is None:
         return 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -10,13 +11,14 @@ from typing import NamedTuple
 from hvdbind.bootstrap import launch, settings
 from hvdbind.bootstrap.host import addresses
 from hvdbind.control.daemon import CoordinatorProcess
+from hvdbind.runner import torch_variables
 
+STARTUP_FOLDER = os.path.join(os.path.dirname(__file__), "startup")
 THREAD_LIMITS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
 
 # An outer launcher's, which would make it look like the innermost, or tie us to its job.
 _OUTER = (
-    "TORCHELASTIC_RUN_ID",
-    "HOROVOD_ELASTIC",
+    *("HOROVOD_ELASTIC", "HOROVOD_RANK", "HOROVOD_SIZE"),
     *(launch.JOB, launch.AGENT, launch.COORDINATOR, launch.WORKER, launch.GENERATION),
 )
 _OF_THIS_HOST = re.compile(
@@ -25,7 +27,19 @@ _OF_THIS_HOST = re.compile(
 
 
 def inherited(base: Mapping[str, str]) -> dict[str, str]:
-    return {"PYTHONUNBUFFERED": "1", **{k: v for k, v in base.items() if k not in _OUTER}}
+    outer = _OUTER + torch_variables.OF_ONE_LAUNCH * (launch.RUN_ID in base)
+    return {"PYTHONUNBUFFERED": "1", **{k: v for k, v in base.items() if k not in outer}}
+
+
+def is_as_torch(base: Mapping[str, str]) -> bool:
+    return base.get(settings.AS_TORCH, "").strip() not in ("", "0")
+
+
+def with_startup(base: Mapping[str, str]) -> dict[str, str]:
+    """An environment in which Python starts with the hook of --as-torch."""
+    folders = base["PYTHONPATH"].split(os.pathsep) if base.get("PYTHONPATH") else []
+    others = [folder for folder in folders if folder != STARTUP_FOLDER]
+    return {**base, "PYTHONPATH": os.pathsep.join([STARTUP_FOLDER, *others])}
 
 
 def for_other_hosts(base: Mapping[str, str]) -> dict[str, str]:

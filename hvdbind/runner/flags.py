@@ -16,7 +16,7 @@ from hvdbind.runner.hosts import MOST_SLOTS, MOST_SLOTS_PER_HOST
 # horovodrun lacks these, so they must not make one of its abbreviations ambiguous.
 _OUR_OWN = (
     "--engine", "--as-horovod", "--report", "--grace-period", "--torch-distributed",
-    "--status", "--stacks", "--json", "--state-dir", "--state-seconds",
+    "--status", "--stacks", "--json", "--state-dir", "--state-seconds", "--as-torch",
 )  # fmt: skip
 
 
@@ -141,7 +141,9 @@ def parser() -> Parser:
         words = argparse.SUPPRESS if name == "jsrun" else f"--engine {name}"
         library(f"--{name}", dest="library", action="store_const", const=name, help=words)
     add("--as-horovod", action="store_true", help="make `import horovod` give hvdbind")
-    add("--torch-distributed", action="store_true", help="also set RANK, WORLD_SIZE and their kin")
+    as_torch = "run torch.distributed on hvdbind, in place of Gloo and NCCL"
+    add("--as-torch", dest=settings.AS_TORCH, action="store_const", const=1, help=as_torch)
+    add("--torch-distributed", action="store_true", help="add torchrun's variables to Horovod's")
     add("--config-file", metavar="YAML", help="defaults for the flags, in horovodrun's format")
     add("--grace-period", type=amount, metavar="SECONDS", help="to save after a signal (30)")
     add("-cb", "--check-build", action="store_true", help="show which engines serve each framework")

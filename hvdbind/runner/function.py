@@ -42,7 +42,7 @@ def run(
     If ranks fail, raises the exception of the first to do so. Signals reach the ranks as under
     hvdrun, and one that ends the job takes effect here once the ranks have ended.
     """
-    return run_with(fn, args, kwargs, num_proc, sys.executable, [])
+    return run_with(fn, args, kwargs, num_proc, sys.executable, ["--torch-distributed"])
 
 
 def run_with(
@@ -68,7 +68,9 @@ def plan_for(fn: Callable[..., Any], num_proc: int, python: str, flags: list[str
     if not isinstance(num_proc, int) or num_proc < 1:
         raise ValueError(f"num_proc must be a whole number from 1 up, not {num_proc!r}.")
     fill_standard_descriptors()
-    return make_plan(parse([f"-np={num_proc}", *flags, python, "-m", WORKER]))
+    options = parse([f"-np={num_proc}", *flags, python, "-m", WORKER])
+    # Horovod's ways to run a function keep Horovod's environment.
+    return make_plan(options)._replace(for_torch=options.torch_distributed)
 
 
 def pickle_call(

@@ -8,13 +8,14 @@ import select
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import sysconfig
 import time
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,11 +24,12 @@ import psutil
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.host import is_under_quota, usable_cores
 from hvdbind.bootstrap.mpi import mpi_vendor
-from hvdbind.runner import environment, padding
-from hvdbind.runner.hosts import HERE, Host, assign
+from hvdbind.runner import environment, padding, start_rank, store_site, torch_variables
+from hvdbind.runner.hosts import HERE, Host, assign, own_name
 from hvdbind.runner.output import BUSY_HOLD_SECONDS, HOLD_SECONDS, PIPE_BYTES, Relay
 from hvdbind.runner.plan import Plan
 from hvdbind.runner.signals import Lifeline, Signals
+from hvdbind.runner.store_site import Site
 
 ENGINES = ("horovod", "mpi")
 _STAND_IN = b"hvdbind.runner.cli"  # which the script of the stand-in's horovodrun imports
@@ -43,14 +45,68 @@ class Invocation(NamedTuple):
     filler: bytes = b""  # which is no part of the output
 
 
-def invocation_for(plan: Plan) -> Invocation:
+@contextmanager
+def invocation_for(plan: Plan) -> Iterator[Invocation]:
+    """Where it can, it holds the port of torch's store until the block ends."""
     for host in plan.hosts:
         if host.is_ipv6:
             raise ValueError(
                 f"The launcher of the {plan.handover} engine cannot read the IPv6 address "
                 f"{host.name}. Give the host by its name, or use --gloo."
             )
-    return _mpiexec(plan) if plan.handover == "mpi" else _horovodrun(plan)
+    mpiexec = _find_mpiexec(plan.environment) if plan.handover == "mpi" else None
+    with ExitStack() as stack:
+        command = _with_variables(plan.assignments, plan.command)
+        if plan.for_torch:
+            command = _for_torch(plan, mpiexec, command, stack)
+        plan = plan._replace(command=command)
+        yield _mpiexec(mpiexec, plan) if mpiexec else _horovodrun(plan)
+
+
+def _for_torch(
+    plan: Plan, mpiexec: _Mpiexec | None, command: list[str], stack: ExitStack
+) -> list[str]:
+    """The ranks' command, with torchrun's variables."""
+    script = [sys.executable, "-I", "-S", start_rank.__file__]
+    if plan.elasticity:
+        return [*script, start_rank.NO_STORE, start_rank.NO_STORE, "-:0", *command]
+    counts = Counter(assign(plan.hosts, plan.size))
+    names = {place: place.rpartition("@")[2] for place in counts}
+    names[HERE] = own_name(plan.hosts, is_whole_job=False)
+    first, peer, *_ = [*counts, ""]
+    arguments = names.get(peer, ""), settings.interfaces(plan.environment)
+    site = Site("", store_site.USUAL_PORT, "")
+    if mpiexec and (plan.mpi_options or first != HERE):  # its options may move rank 0
+        site = _ask_for_site(mpiexec, plan, *arguments) or site
+    if HERE in counts and (
+        site.hostname == socket.gethostname() if site.hostname else first == HERE
+    ):
+        first, site = HERE, stack.enter_context(store_site.reserved(*arguments))
+    outward = site.address or site.hostname or names[first]
+    addresses = [torch_variables.address(plan.environment, outward, each) for each in (True, False)]
+    hosts = [Host(names[place], counts[place]) for place in dict.fromkeys([first, *counts])]
+    command = [*script, *addresses, ",".join(map(str, hosts)), *command]
+    return _with_variables(torch_variables.of_job(plan.environment, site.port), command)
+
+
+def _ask_for_site(mpiexec: _Mpiexec, plan: Plan, peer: str, interfaces: list[str]) -> Site | None:
+    """Through a small job, since only mpiexec may know how to reach rank 0's host.
+
+    That is the first one, or else this one, which Open MPI puts first. If the job fails, the real
+    one has a better message, or may need no store.
+    """
+    places = assign(plan.hosts, plan.size)
+    hosts = [Host(place, 1) for place in dict.fromkeys(places) if place in (places[0], HERE)]
+    script = [sys.executable, "-I", "-S", store_site.__file__, peer or "-", *interfaces]
+    small = plan._replace(size=len(hosts), hosts=hosts, command=script)
+    command, variables, *_ = _mpiexec(mpiexec, small)
+    with suppress(subprocess.TimeoutExpired):
+        said = subprocess.run(
+            command, env=variables, input=b"", capture_output=True, timeout=plan.start_timeout
+        ).stdout.decode(errors="replace")
+        if found := re.search(r",0\]<stdout>: ?site (\S*) (\d+) ([\w.-]+)", said):
+            return Site(found[1], int(found[2]), found[3])
+    return None
 
 
 def _installed(name: str, variables: Mapping[str, str]) -> list[str]:
@@ -68,18 +124,18 @@ def _horovodrun(plan: Plan) -> Invocation:
             "Install Horovod, or leave the engine at auto."
         )
     base = environment.inherited(plan.environment)
-    ranks = _with_variables({"PYTHONPATH": base.get("PYTHONPATH", ""), **plan.assignments}, plan)
+    ranks = _with_variables({"PYTHONPATH": base.get("PYTHONPATH", "")}, plan.command)
     command = [programs[0], *plan.horovodrun_options, *ranks]
     return Invocation(command, settings.with_alias(base, False))
 
 
-def _with_variables(variables: dict[str, str], plan: Plan) -> list[str]:
+def _with_variables(variables: dict[str, str], command: list[str]) -> list[str]:
     """The ranks' command, with variables that their launcher must not have itself."""
     if not variables:
-        return plan.command
+        return command
     # env would take a program with = in its name for one more variable.
-    shield = ["/bin/sh", "-c", 'exec "$@"', "sh"] * ("=" in plan.command[0])
-    return ["env", *map("=".join, variables.items()), *shield, *plan.command]
+    shield = ["/bin/sh", "-c", 'exec "$@"', "sh"] * ("=" in command[0])
+    return ["env", *map("=".join, variables.items()), *shield, *command]
 
 
 class _Mpiexec(NamedTuple):
@@ -111,9 +167,7 @@ def has_mpi(variables: Mapping[str, str]) -> bool:
         return False
 
 
-def _mpiexec(plan: Plan) -> Invocation:
-    mpiexec = _find_mpiexec(plan.environment)
-    plan = plan._replace(command=_with_variables(plan.assignments, plan))
+def _mpiexec(mpiexec: _Mpiexec, plan: Plan) -> Invocation:
     return (_open_mpi if mpiexec.is_open_mpi else _hydra)(mpiexec, plan, *_layout(plan))
 
 
@@ -181,7 +235,11 @@ _TAG_START = re.compile(rb"\[[\d,]*(\](<[a-z]*(>:?)?)?)?\Z")
 
 def run(plan: Plan) -> int:
     """Returns the launcher's exit status. A signal that ends the job is raised again here."""
-    invocation = invocation_for(plan)
+    with invocation_for(plan) as invocation:
+        return _run(plan, invocation)
+
+
+def _run(plan: Plan, invocation: Invocation) -> int:
     relay = Relay(
         plan.size, plan.log_folder if invocation.tag else None, plan.timestamps, plan.output
     )

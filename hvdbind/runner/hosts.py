@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import psutil
 
+from hvdbind.bootstrap.host import is_loopback_name
+
 HERE = "localhost"
 
 MOST_SLOTS_PER_HOST = 10_000
@@ -135,7 +137,7 @@ def own_name(hosts: list[Host], is_whole_job: bool) -> str:
     names = [host.name for host in hosts if host.place == HERE]
     if is_whole_job and names and len(names) == len(hosts):
         return names[0]
-    return next((name for name in names if not _is_loopback(name)), socket.gethostname())
+    return next((name for name in names if not is_loopback_name(name)), socket.gethostname())
 
 
 def own_addresses() -> dict[str, str]:
@@ -148,12 +150,6 @@ def own_addresses() -> dict[str, str]:
     }
 
 
-def _is_loopback(name: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(name).is_loopback
-    return name.lower().partition(".")[0] in (HERE, "ip6-localhost")
-
-
 @cache
 def _is_here(name: str) -> bool:
     if name.lower() in (HERE, socket.gethostname().lower()):
@@ -163,7 +159,7 @@ def _is_here(name: str) -> bool:
             socket.getnameinfo(endpoint, socket.NI_NUMERICHOST)[0]
             for *_, endpoint in socket.getaddrinfo(name, None)
         }
-        return any(map(_is_loopback, found)) or not found.isdisjoint(own_addresses())
+        return any(map(is_loopback_name, found)) or not found.isdisjoint(own_addresses())
     return False
 
 

@@ -6,7 +6,6 @@ import logging
 import math
 import re
 import shlex
-import sys
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
@@ -14,6 +13,7 @@ from importlib.util import find_spec
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.host import LIBRARY_REMEDY, has_gloo
 from hvdbind.runner import flags, handover
+from hvdbind.runner.environment import is_as_torch, with_startup
 from hvdbind.runner.flags import UsageError
 from hvdbind.runner.hosts import Host, allocated_hosts, assign, only_here, parse_hosts, read_hosts
 from hvdbind.runner.plan import Elasticity, Plan
@@ -68,10 +68,13 @@ def make_plan(options: Namespace, as_horovodrun: bool = False) -> Plan:
     if prefers_mpi and engine == "auto" and not elasticity and handover.has_mpi(environment):
         launcher = "mpi"
     _mention_idle_flags(options, bool(elasticity), launcher)
-    with_variables = [sys.executable, "-m", "hvdbind.runner.torch_variables"]
+    if is_as_torch(environment) and engine == "horovod":
+        raise UsageError("--as-torch needs the native engine. Leave the engine at auto")
+    is_horovods = as_horovodrun or options.as_horovod or engine == "horovod"
+    for_torch = not elasticity and (is_as_torch(environment) or not is_horovods)
     return Plan(
-        command=with_variables * options.torch_distributed + options.command,
-        assignments=_assignments(options),
+        command=options.command,
+        assignments=_assignments(options, environment),
         size=options.num_proc,
         hosts=hosts,
         environment=environment,
@@ -85,6 +88,7 @@ def make_plan(options: Namespace, as_horovodrun: bool = False) -> Plan:
         verbose=options.verbose,
         elasticity=elasticity,
         handover=launcher,
+        for_torch=for_torch or options.torch_distributed,
     )
 
 
@@ -194,7 +198,12 @@ def _environment(options: Namespace, engine: str) -> dict[str, str]:
         flagged.update({settings.INTERFACE: names, "NCCL_SOCKET_IFNAME": names})
     ours = {name: value for name, value in options.assignments.items() if _is_setting(name)}
     environment = {**settings.environment(), **flagged, **ours, settings.ENGINE: engine}
-    return settings.with_alias(environment) if options.as_horovod else environment
+    return _with_folders(environment, options.as_horovod, is_as_torch(environment))
+
+
+def _with_folders(variables: dict[str, str], as_horovod: bool, as_torch: bool) -> dict[str, str]:
+    variables = settings.with_alias(variables) if as_horovod else variables
+    return with_startup(variables) if as_torch else variables
 
 
 def _is_setting(name: str) -> bool:
@@ -202,9 +211,11 @@ def _is_setting(name: str) -> bool:
     return name.startswith(("HOROVOD_", "HVDBIND_"))
 
 
-def _assignments(options: Namespace) -> dict[str, str]:
+def _assignments(options: Namespace, environment: Mapping[str, str]) -> dict[str, str]:
     theirs = {name: value for name, value in options.assignments.items() if not _is_setting(name)}
-    return settings.with_alias(theirs) if options.as_horovod and "PYTHONPATH" in theirs else theirs
+    if "PYTHONPATH" not in theirs:
+        return theirs
+    return _with_folders(theirs, options.as_horovod, is_as_torch(environment))
 
 
 def _ssh_options(options: Namespace) -> list[str]:

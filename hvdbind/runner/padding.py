@@ -47,6 +47,10 @@ def _divert(stream: int) -> None:
 def main(command: list[str]) -> None:
     for stream in (1, 2):
         _divert(stream)
+    become(command)
+
+
+def become(command: list[str]) -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python has set to be ignored
         signal.signal(number, signal.SIG_DFL)
     try:

@@ -35,6 +35,7 @@ class Plan(NamedTuple):
     verbose: bool
     elasticity: Elasticity | None
     handover: str | None = None  # "mpi" or "horovod", if that library's launcher starts the ranks
+    for_torch: bool = False  # whether the ranks get torchrun's variables
     output: tuple[int, int] = (1, 2)  # the descriptors for the ranks' stdout and stderr
 
     @property

@@ -7,15 +7,19 @@ import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
-from hvdbind.bootstrap.worker_events import DISAGREES, LEFT, Membership
-from hvdbind.runner.backend import Backend
+from hvdbind.bootstrap import settings
+from hvdbind.bootstrap.worker_events import DISAGREES, JOINED, LEFT, Membership
+from hvdbind.runner import torch_variables
+from hvdbind.runner.backend import Agent, Backend
 from hvdbind.runner.elastic_job import ElasticJob
+from hvdbind.runner.environment import is_as_torch
 from hvdbind.runner.hosts import HERE, assign
 from hvdbind.runner.plan import Plan
 from hvdbind.runner.signals import Signals
 from hvdbind.runner.ssh import Ssh
+from hvdbind.runner.torch_variables import ADDRESS
 from hvdbind.runner.worker_group import Worker, WorkerGroup
 
 EXPLAIN_SECONDS = 1.0  # for the other ranks to notice a failure and end by themselves
@@ -48,8 +52,10 @@ def supervise(
             if plan.elasticity:
                 members = ElasticJob(group, plan).run()
             else:
-                members = _run(group, list(hosts) or assign(plan.hosts, plan.size))
+                members = _run(group, plan, list(hosts) or assign(plan.hosts, plan.size))
             failed = [number for number in members if group.workers[number].status]
+            if is_as_torch(plan.environment) and not group.is_ending:
+                _mention_unused_backend(group)
         finally:
             group.stop()
     if group.relay.is_broken() and not signals.ending:
@@ -59,19 +65,19 @@ def supervise(
     return Ending([group.workers[number] for number in members], _blame(group, failed, members))
 
 
-def _run(group: WorkerGroup, hosts: list[str]) -> list[int]:
+def _run(group: WorkerGroup, plan: Plan, hosts: list[str]) -> list[int]:
     ranks = list(range(len(hosts)))
     places = group.places(hosts)
     group.post(Membership(ranks, []))
     agents = [group.agent(host) for host in hosts]
-    while not all(agent.cores for agent in agents):
-        group.poll()
-        if group.is_ending:
-            return []
-        if problem := next(filter(None, (agent.problem for agent in agents)), None):
-            raise ConnectionError(problem)
+    _await(group, agents, lambda: all(agent.cores for agent in agents))
+    common = (
+        _for_torch(group, plan, agents, places[0]["HOROVOD_HOSTNAME"]) if plan.for_torch else {}
+    )
+    if group.is_ending:
+        return []
     for agent, variables in zip(agents, places):
-        group.start(agent, variables, hosts.count(agent.name))
+        group.start(agent, {**common, **variables}, hosts.count(agent.name))
     give_up = float("inf")
     while len(group.exited()) < len(hosts) and not group.is_out_of_time:
         if time.monotonic() > give_up and not group.is_ending:
@@ -81,6 +87,39 @@ def _run(group: WorkerGroup, hosts: list[str]) -> list[int]:
         if any(worker.status for worker in group.workers):
             give_up = min(give_up, time.monotonic() + EXPLAIN_SECONDS)
     return ranks
+
+
+def _await(group: WorkerGroup, agents: list[Agent], have_answered: Callable[[], object]) -> None:
+    """Also returns if a signal ends the job."""
+    while not (have_answered() or group.is_ending):
+        group.poll()
+        problem = next(filter(None, (agent.problem for agent in agents)), None)
+        if problem and not group.is_ending:
+            raise ConnectionError(problem)
+
+
+def _for_torch(group: WorkerGroup, plan: Plan, agents: list[Agent], name: str) -> dict[str, str]:
+    """The variables that all ranks share. `name` is that of rank 0's host."""
+    first, *others = dict.fromkeys(agents)
+    peer = next(filter(None, (agent.address for agent in others)), "")
+    first.reserve_store(peer, settings.interfaces(plan.environment))
+    _await(group, agents, lambda: first.site)
+    if not first.site:
+        return {}
+    outward = first.site.address or first.address or name
+    variables = torch_variables.of_job(plan.environment, first.site.port)
+    variables[ADDRESS] = torch_variables.address(plan.environment, outward, one_host=not others)
+    return group.unless_assigned(variables)
+
+
+def _mention_unused_backend(group: WorkerGroup) -> None:
+    """A Python that has started without our hook cannot say so itself."""
+    if all(worker.status == 0 and JOINED not in worker.entries for worker in group.workers):
+        group.relay.say(
+            "--as-torch had no effect, as no rank has used hvdbind. If the program did call "
+            "init_process_group, its Python started without our hook: add to PYTHONPATH instead "
+            "of replacing it, and leave out Python's -E, -I and -S."
+        )
 
 
 def _blame(group: WorkerGroup, failed: Iterable[int], members: list[int]) -> Failure | None:

@@ -1,23 +1,67 @@
-"""Runs a rank's command with torchrun's variables, for `hvdrun --torch-distributed`.
+"""torchrun's variables, with which a script that was written for it forms one job under hvdrun."""
 
-TORCHELASTIC_RUN_ID is not among them, since a rank would take it to mean torchrun itself.
-"""
+from __future__ import annotations
 
 import os
-import sys
+from collections.abc import Mapping
 
 from hvdbind.bootstrap import settings
+from hvdbind.bootstrap.host import LOOPBACK, is_loopback_name
+from hvdbind.bootstrap.launch import OUR_RUN, RUN_ID
+from hvdbind.contract.engine import Topology
 
-if __name__ == "__main__":
-    launch = settings.launch()
-    known = {
-        "RANK": launch.rank,
-        "WORLD_SIZE": launch.size,
-        "LOCAL_RANK": launch.local_rank,
-        "LOCAL_WORLD_SIZE": launch.local_size,
-        "GROUP_RANK": launch.node_rank,
-        "NODE_RANK": launch.node_rank,
-        "GROUP_WORLD_SIZE": launch.node_count,
+ADDRESS, PORT = "MASTER_ADDR", "MASTER_PORT"
+
+_FIELD_OF = {
+    "RANK": "rank",
+    "WORLD_SIZE": "size",
+    "ROLE_RANK": "rank",
+    "ROLE_WORLD_SIZE": "size",
+    "LOCAL_RANK": "local_rank",
+    "LOCAL_WORLD_SIZE": "local_size",
+    "GROUP_RANK": "node_rank",
+    "GROUP_WORLD_SIZE": "node_count",
+    "NODE_RANK": "node_rank",  # which Lightning reads, though torchrun does not set it
+}
+_CONSTANT = {
+    "ROLE_NAME": "default",
+    "TORCHELASTIC_RESTART_COUNT": "0",
+    "TORCHELASTIC_MAX_RESTARTS": "0",
+    "TORCHELASTIC_ERROR_FILE": "",  # none, so torch's `record` prints the error
+    "TORCHELASTIC_USE_AGENT_STORE": "False",  # rank 0 opens the store, if the program asks for one
+}
+_DEFAULTS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+
+OF_ONE_LAUNCH = (RUN_ID, ADDRESS, PORT, *_FIELD_OF, *_CONSTANT)
+
+
+def of_rank(place: Topology) -> dict[str, str]:
+    numbers = {name: getattr(place, field) for name, field in _FIELD_OF.items()}
+    return {name: str(number) for name, number in numbers.items() if number is not None}
+
+
+def of_job(environment: Mapping[str, str], port: int) -> dict[str, str]:
+    """All that its ranks have in common, but for the address. `environment` is the launcher's."""
+    # A list of ours names alternatives, while Gloo would need all of it on every host.
+    interfaces = settings.interfaces(environment)
+    return {
+        **({"GLOO_SOCKET_IFNAME": interfaces[0]} if len(interfaces) == 1 else {}),
+        **_CONSTANT,
+        **{name: environment.get(name, value) for name, value in _DEFAULTS.items()},
+        RUN_ID: OUR_RUN + os.urandom(8).hex(),
+        PORT: _users_own(environment, PORT) or str(port),
     }
-    settings.adopt({name: str(value) for name, value in known.items() if value is not None})
-    os.execvp(sys.argv[1], sys.argv[1:])
+
+
+def address(environment: Mapping[str, str], outward: str, one_host: bool) -> str:
+    """That of the store. `outward` is the one at which other hosts reach rank 0's."""
+    own = _users_own(environment, ADDRESS)
+    if one_host:
+        return own or LOOPBACK
+    return own if own and not is_loopback_name(own) else outward
+
+
+def _users_own(environment: Mapping[str, str], name: str) -> str:
+    """Beside a rank's place it belongs to an outer launch, whose store our ranks must not join."""
+    is_outer = RUN_ID in environment or ("RANK" in environment and "WORLD_SIZE" in environment)
+    return "" if is_outer else environment.get(name, "").strip()

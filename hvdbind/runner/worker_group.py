@@ -14,15 +14,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hvdbind.bootstrap.launch import JOB
-from hvdbind.bootstrap.placement import rank_variables
+from hvdbind.bootstrap.placement import rank_variables, topologies
 from hvdbind.bootstrap.worker_events import JOINED, LEFT, MEMBERSHIP, Membership
 from hvdbind.control.daemon import CoordinatorProcess
+from hvdbind.runner import torch_variables
 from hvdbind.runner.backend import Agent, Backend
 from hvdbind.runner.environment import needs_coordinator, new_job, start_coordinator, thread_limits
 from hvdbind.runner.hosts import HERE, own_name
 from hvdbind.runner.output import BUSY_HOLD_SECONDS, HOLD_SECONDS, Relay
 from hvdbind.runner.plan import Plan
 from hvdbind.runner.signals import ENDING, Signals
+from hvdbind.runner.store_site import Site
 from hvdbind.status.board import LAUNCHING, Contact
 from hvdbind.status.posting import Poster, job_id
 
@@ -115,10 +117,18 @@ class WorkerGroup:
     def rank_variables(self, hosts: list[str]) -> list[dict[str, str]]:
         """What tells each rank its place, and the name by which its peers know its host."""
         names = (self.own_name if host == HERE else host.rpartition("@")[2] for host in hosts)
-        return [
+        places = [
             {**variables, "HOROVOD_HOSTNAME": name}
             for variables, name in zip(rank_variables(hosts), names)
         ]
+        if self._plan.for_torch:
+            for own, place in zip(places, topologies(hosts)):
+                own.update(self.unless_assigned(torch_variables.of_rank(place)))
+        return places
+
+    def unless_assigned(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """What the user has put before the command holds."""
+        return {k: v for k, v in variables.items() if k not in self._plan.assignments}
 
     def _check_coordinator(self) -> None:
         if self._coordinator and (status := self._coordinator.poll()) is not None:
@@ -222,10 +232,14 @@ class WorkerGroup:
     def _running(self) -> int:
         return len(self.workers) - len(self.exited())
 
-    def _on_ready(self, agent: Agent, cores: int, under_quota: bool) -> None:
+    def _on_ready(self, agent: Agent, cores: int, under_quota: bool, address: str = "") -> None:
         agent.cores, agent.under_quota = cores, under_quota
+        agent.address = "" if agent.name == HERE else address  # here it is the user's own login
         for name, content in self._files.items():
             agent.put(name, content)
+
+    def _on_site(self, agent: Agent, *site: Any) -> None:
+        agent.site = Site(*site)
 
     def _on_output(self, _: Agent, number: int, stream: int, text: str) -> None:
         self.relay.feed(number, stream, text.encode("latin-1"))

@@ -104,6 +104,14 @@ def take_variables(variables):
         sys.stdout.reconfigure(line_buffering=True)
 
 
+def run_startup_hook():
+    """That of --as-torch, which a new Python would have found on its path."""
+    if os.environ.get("HVDBIND_AS_TORCH"):
+        sys.modules.pop("sitecustomize", None)
+        with suppress(ModuleNotFoundError):
+            importlib.import_module("sitecustomize")
+
+
 def draw_new_seeds():
     """Or every rank would start from the same weights, and a missing broadcast would not show."""
     sys.modules["numpy"].random.seed()
@@ -141,6 +149,7 @@ def serve(path, *modules):
     os.chdir(folder)
     take_variables(variables)
     draw_new_seeds()
+    run_startup_hook()
     run(list(arguments))
 
 

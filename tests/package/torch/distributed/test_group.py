@@ -167,7 +167,7 @@ def test_it_opens_no_port_and_a_dead_peer_raises_in_ddp(programs):
         from torch.distributed import init_process_group
         import hvdbind.torch.distributed
         init_process_group("hvdbind")
-        assert not psutil.Process().net_connections("inet") and "RANK" not in os.environ
+        assert not psutil.Process().net_connections("inet")
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
         loss = model(torch.ones(2)).sum()
         if torch.distributed.get_rank():

@@ -24,7 +24,6 @@ class Module(lightning.LightningModule):
         return momentum_sgd(self.parameters())
 
 
-assert "TORCHELASTIC_RUN_ID" not in os.environ
 module, reference = Module(), make_model()
 trainer = lightning.Trainer(
     accelerator="cpu",
