@@ -245,7 +245,7 @@ bool Operation::locate(size_t index) {
 
 void Operation::take_assistant(PyObject* tensors, bool is_certain) {
     PlanOwner& owner = plan();
-    staging_ = call_method(owner.description, "stage", tensors);
+    staging_ = call_method(owner.description, "stage", tensors, boolean(op.is_blocking));
     if (staging_ == Py_None) return static_cast<void>(staging_ = {});
     op.assistant = std::make_unique<StagingAssistant>(owner.engine, staging_);
     if (is_certain) op.flags |= ASSISTED;
@@ -327,8 +327,8 @@ bool Operation::poll() {
     if (engine.is_inherited()) engine.raise_from("inherited");
     if (!engine.core().hurry(op, false)) return false;
     engine.core().note_end_seen();
-    if (op.is_assisted() && !op.fault) call_method(staging_, "hand_back");
-    if (op.is_assisted() || op.fault || !op.plan->in_place) return true;
+    if (op.is_assisted() && !op.fault) return is_true(call_method(staging_, "has_arrived"));
+    if (op.fault || !op.plan->in_place) return true;
     try {
         collect();
     } catch (const Raised&) {  // which `wait` will raise again

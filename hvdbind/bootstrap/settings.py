@@ -214,12 +214,17 @@ def overriding(variables: Mapping[str, str]) -> Iterator[None]:
 def for_nccl_group() -> AbstractContextManager[None]:
     """The variables that torch reads as it makes a group. The program's own groups do not get them.
 
-    torch would end the process at an error, which an elastic job must survive. It would also poll
-    the store, and complain once the rank that serves it has left.
+    torch would poll the store, and complain once the rank that serves it has left. At an error it
+    would wait a minute for a dump, though it writes none, and then end the process. An elastic job
+    must survive the error, and at once.
     """
     ours = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
     if is_elastic():
-        ours.update(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", NCCL_ASYNC_ERROR_HANDLING="0")
+        ours.update(
+            TORCH_NCCL_ASYNC_ERROR_HANDLING="0",
+            NCCL_ASYNC_ERROR_HANDLING="0",
+            TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="0",
+        )
     return overriding(ours)
 
 

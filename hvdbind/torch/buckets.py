@@ -7,7 +7,8 @@ travels by itself, since an op that the program waits for can then do without it
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import compress
 from operator import attrgetter
@@ -23,11 +24,13 @@ from hvdbind.torch import gradients
 from hvdbind.torch.adapter import TORCH, note_writes
 from hvdbind.torch.compression import BF16Compressor, FP16Compressor, NoneCompressor
 from hvdbind.training.buckets import partition
+from hvdbind.training.replicas import AddUp
 from hvdbind.training.rules import GradientRule
 
 LARGE_BYTES = 64 << 10  # above which, in shared memory, two copies cost more than another tensor
 
 _SENT_AS = {NoneCompressor: None, FP16Compressor: torch.float16, BF16Compressor: torch.bfloat16}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by the dimensions
 _FULL_FLOATS = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
@@ -51,6 +54,7 @@ class Packed(NamedTuple):
     store: Callable[[list[Tensor]], None]  # leaves the op's results in the gradients
     in_place: bool = True
     inspection: _native.Inspection | None = None  # if the core has packed it
+    structure: str = ""  # which gradients are not in their logical order
 
 
 class Packer:
@@ -59,6 +63,15 @@ class Packer:
     def __init__(self, rule: GradientRule) -> None:
         self._rule = rule
         self._copies: _Copies | None = None
+        self._channels_last: set[Tensor] = set()  # the parameters that every rank has so
+        self._agreed_in: object = None
+
+    @property
+    def lacks_layouts(self) -> bool:
+        return self._agreed_in != _era()
+
+    def take_layouts(self, channels_last: set[Tensor]) -> None:
+        self._channels_last, self._agreed_in = channels_last, _era()
 
     def let_go(self) -> None:
         """For when an op may yet write to that memory."""
@@ -74,8 +87,9 @@ class Packer:
             return _compress(self._rule, parameters)
         complete = gradients.dense_gradient if lent is None else gradients.own_dense_gradient
         grads = _read(parameters, complete)
-        if not (self._copies and self._copies.fit(grads)):
-            self._copies = _Copies(grads, _SENT_AS[compression])
+        permuted = self._permuted(parameters)
+        if not (self._copies and self._copies.fit(grads) and self._copies.permuted == permuted):
+            self._copies = _Copies(grads, _SENT_AS[compression], permuted)
         copies = self._copies
         are_lent = lent is not None and copies.lend(grads, lent)
         factor, rule = self._rule.scaled_early() if copies.can_scale else (1.0, self._rule)
@@ -84,7 +98,38 @@ class Packer:
             copies.unpack(_read(parameters, gradients.own_dense_gradient), are_lent)
 
         inspection = copies.pack(grads, are_lent, factor)
-        return Packed(rule, copies.tensors(grads, are_lent), store, True, inspection)
+        structure = f"channels_last at {permuted}" if permuted else ""
+        return Packed(rule, copies.tensors(grads, are_lent), store, True, inspection, structure)
+
+    def _permuted(self, parameters: Sequence[Tensor]) -> list[int]:
+        if not self._channels_last or self.lacks_layouts:
+            return []
+        return [position for position, p in enumerate(parameters) if p in self._channels_last]
+
+
+def _era() -> object:
+    """An agreement lasts until a reset or a `join()`, which brings in ranks that had no part."""
+    current = job.current()
+    return weakref.ref(current), current.epoch
+
+
+def agree_on_layouts(buckets: Mapping[Packer, Sequence[Tensor]], add_up: AddUp) -> None:
+    """Collective. What every rank has as `channels_last` travels in that order from then on.
+
+    A card copies a list of tensors with one kernel only if each is laid out like its copy.
+    """
+    parameters = [parameter for bucket in buckets.values() for parameter in bucket]
+    present, *counts = add_up([1, *map(_is_channels_last, parameters)])
+    agreed = {parameter for parameter, count in zip(parameters, counts) if count == present}
+    for packer, bucket in buckets.items():
+        packer.take_layouts(agreed.intersection(bucket))
+
+
+def _is_channels_last(parameter: Tensor) -> bool:
+    if is_lazy(parameter) or parameter.is_sparse or parameter.is_contiguous():
+        return False
+    layout = _CHANNELS_LAST.get(parameter.dim())
+    return layout is not None and parameter.is_contiguous(memory_format=layout)
 
 
 def _compress(rule: GradientRule, parameters: Sequence[Tensor]) -> Packed:
@@ -134,8 +179,10 @@ class _Copies:
     None is large on a GPU, since NCCL needs one tensor for one call.
     """
 
-    def __init__(self, grads: _Gradients, sent_as: torch.dtype | None) -> None:
-        self._form, self._is_cast = grads.form(), sent_as is not None
+    def __init__(self, grads: _Gradients, sent_as: torch.dtype | None, permuted: list[int]) -> None:
+        """`permuted` has the positions of those whose copies are `channels_last`."""
+        self._form, self.permuted = grads.form(), permuted
+        self._are_plain = not (sent_as or permuted)  # so that the core can make them
         in_shared_memory = job.current().engine.in_shared_memory
         alike: dict[object, dict[int, Tensor]] = {}
         self._large: dict[int, tuple[torch.Size, torch.dtype]] = {}
@@ -144,7 +191,7 @@ class _Copies:
                 self._large[position] = grad.shape, grad.dtype
             else:
                 alike.setdefault((grad.dtype, grad.device), {})[position] = grad
-        self._flats = [_allocate(members, sent_as) for members in alike.values()]
+        self._flats = [_allocate(members, sent_as, permuted) for members in alike.values()]
         self._addresses = _addresses(self._flats, len(grads.tensors))
         # In shared memory an op scales in its only pass. A network's library needs another one.
         self.can_scale = not in_shared_memory and all(
@@ -180,7 +227,7 @@ class _Copies:
         return [flat.tensor for flat in self._flats] + [grads.tensors[p] for p in self._large]
 
     def pack(self, grads: _Gradients, are_lent: bool, factor: float) -> _native.Inspection | None:
-        if grads.in_core and not self._is_cast:
+        if grads.in_core and self._are_plain:
             return grads.in_core.pack(self._addresses if are_lent else self._all_addresses, factor)
         with torch.no_grad():
             for views, sources in self._batches(grads, are_lent):
@@ -191,7 +238,7 @@ class _Copies:
 
     def unpack(self, grads: _Gradients, are_lent: bool) -> None:
         gradients.unmark(*grads.tensors)
-        if grads.in_core and not self._is_cast and self.fit(grads):
+        if grads.in_core and self._are_plain and self.fit(grads):
             grads.in_core.unpack(self._addresses if are_lent else self._all_addresses)
             note_writes(grads.tensors)
         else:
@@ -204,18 +251,29 @@ class _Copies:
         """Views and their gradients. One odd layout would cost a GPU a kernel for each of them."""
         for _, views in self._flats if are_lent else self._all_flats:
             own = [grads.tensors[position] for position in views]
-            plain = list(map(Tensor.is_contiguous, own))
-            for chosen in filter(any, [plain, [not each for each in plain]]):
+            alike = [view.stride() == grad.stride() for view, grad in zip(views.values(), own)]
+            for chosen in filter(any, [alike, [not each for each in alike]]):
                 yield list(compress(views.values(), chosen)), list(compress(own, chosen))
 
 
-def _allocate(grads: dict[int, Tensor], sent_as: torch.dtype | None) -> _Flat:
+def _allocate(grads: dict[int, Tensor], sent_as: torch.dtype | None, permuted: list[int]) -> _Flat:
     first, lengths = next(iter(grads.values())), [grad.numel() for grad in grads.values()]
     dtype = sent_as if sent_as and first.is_floating_point() else first.dtype
     with torch.inference_mode(False), torch.no_grad():
         tensor = torch.empty(sum(lengths), dtype=dtype, device=first.device)
-        parts = zip(grads.items(), tensor.split(lengths))
-        return _Flat(tensor, {position: part.view(grad.shape) for (position, grad), part in parts})
+        views = {
+            position: part.as_strided(grad.shape, _strides(grad, position in permuted))
+            for (position, grad), part in zip(grads.items(), tensor.split(lengths))
+        }
+        return _Flat(tensor, views)
+
+
+def _strides(grad: Tensor, is_permuted: bool) -> tuple[int, ...]:
+    """The gradient's own if they will do, since a dimension of length 1 may have any."""
+    layout = _CHANNELS_LAST[grad.dim()] if is_permuted else torch.contiguous_format
+    if grad.is_contiguous(memory_format=layout):
+        return grad.stride()
+    return torch.empty(grad.shape, device="meta", memory_format=layout).stride()
 
 
 def _addresses(flats: list[_Flat], count: int) -> list[int]:

@@ -5,97 +5,66 @@ It compares values, since version counters miss `unscale_` and edits through `.d
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hvdbind import _native
-from hvdbind.common import job
-from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.torch.adapter import TORCH, inspect_on_host
 from hvdbind.training.buckets import GPU_BUCKET_BYTES, by_size
-from hvdbind.training.reducer import EDITED_EARLIER
 
-# Checksums that are made and compared on a card, with a few kernels and no wait on the host.
+# Checksums that are made and compared on a card.
 
 # With a power of two, the sums could all wrap around alike when each value is doubled.
 COLUMNS = 1022
+WORD_BYTES = 8
+ROW_BYTES = COLUMNS * WORD_BYTES
+LARGE_BYTES = 256 << 10  # from which a tensor is worth a kernel of its own, to spare it a copy
 
 
 def checksum_on_card(tensors: Iterable[Tensor]) -> Tensor:
-    """Sums of their bits, by column. It copies about a bucket of them at a time."""
-    pieces: dict[torch.dtype, list[Tensor]] = {}
+    """Sums of their bits, by column. Only small tensors, and the ends of large ones, are copied."""
+    sums: list[Tensor] = []
+    small: dict[torch.dtype, list[Tensor]] = {}
     with torch.no_grad():
-        for tensor in tensors:
-            pieces.setdefault(tensor.dtype, []).extend(_pieces(tensor))
-        limits = repeat(GPU_BUCKET_BYTES)
-        runs = (run for alike in pieces.values() for run in by_size(alike, _nbytes, limits))
-        return torch.stack([_column_sums(run) for run in runs])
+        for flat in map(_in_memory_order, tensors):
+            if flat.nbytes >= LARGE_BYTES:
+                length = flat.nbytes // ROW_BYTES * ROW_BYTES // flat.element_size()
+                sums.append(_column_sums(flat[:length]))
+                flat = flat[length:]
+            small.setdefault(flat.dtype, []).append(flat)
+        for alike in small.values():
+            runs = by_size(alike, _nbytes, repeat(GPU_BUCKET_BYTES))
+            sums += (_column_sums(_in_whole_rows(run)) for run in runs)
+        return torch.stack(sums)
 
 
 def _nbytes(tensor: Tensor) -> int:
     return tensor.nbytes
 
 
-def _pieces(tensor: Tensor) -> Sequence[Tensor]:
-    """Its values in the order of memory, which needs no copy."""
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    """Its values in one dimension, which needs no copy."""
     values = tensor._values() if tensor.is_sparse else tensor
     if not values.is_contiguous():
         values = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True))
-    flat = values.reshape(-1)
-    is_large = flat.nbytes > GPU_BUCKET_BYTES
-    return flat.split(GPU_BUCKET_BYTES // flat.element_size()) if is_large else [flat]
+    return values.reshape(-1)
 
 
-def _column_sums(pieces: Sequence[Tensor]) -> Tensor:
+def _in_whole_rows(pieces: Sequence[Tensor]) -> Tensor:
+    row = ROW_BYTES // pieces[0].element_size()
+    return torch.cat([*pieces, pieces[0].new_zeros(row - sum(map(torch.numel, pieces)) % row)])
+
+
+def _column_sums(rows: Tensor) -> Tensor:
     """They are read as int64, since torch would first widen a narrower type in a copy."""
-    row = COLUMNS * torch.int64.itemsize // pieces[0].element_size()
-    padding = pieces[0].new_zeros(row - sum(map(torch.numel, pieces)) % row)
-    return torch.cat([*pieces, padding]).view(torch.int64).view(-1, COLUMNS).sum(0)
-
-
-class _Verdict(NamedTuple):
-    differs: Tensor  # in pinned memory, and valid once the card has passed the event
-    copied: Any
-
-
-class LateVerdicts:
-    """Comparisons that a card has yet to make. A commit and the shutdown wait for them."""
-
-    def __init__(self) -> None:
-        self._awaited: deque[_Verdict] = deque()
-        self._backlogs: set[Any] = set()
-
-    def add(self, differences: Sequence[Tensor]) -> None:
-        for device in dict.fromkeys(difference.device for difference in differences):
-            on_card = torch.cat([each for each in differences if each.device == device]).any()
-            differs = torch.empty((), dtype=torch.bool, device="cpu", pin_memory=True)
-            differs.copy_(on_card, non_blocking=True)
-            self._awaited.append(
-                _Verdict(differs, torch.cuda.current_stream(device).record_event())
-            )
-            self._backlogs = job.current().backlogs
-            self._backlogs.add(self._wait)
-
-    def found_an_edit(self) -> bool:
-        """In the verdicts that have come. Those still awaited then go, as one report is enough."""
-        found = False
-        while self._awaited and (found or self._awaited[0].copied.query()):
-            verdict = self._awaited.popleft()
-            found = found or bool(verdict.differs)
-        if not self._awaited:
-            self._backlogs.discard(self._wait)
-        return found
-
-    def _wait(self) -> None:
-        for verdict in self._awaited:
-            verdict.copied.synchronize()
-        if self.found_an_edit():
-            raise HorovodInternalError(EDITED_EARLIER)
+    is_aligned = rows.storage_offset() * rows.element_size() % WORD_BYTES == 0
+    if not (is_aligned and rows.is_contiguous()) or rows.is_conj() or rows.is_neg():
+        rows = rows.clone()
+    return rows.view(torch.int64).view(-1, COLUMNS).sum(0)
 
 
 # The checksums of one bucket.
@@ -109,6 +78,17 @@ class _CardSeal(NamedTuple):
     checksum: Tensor
 
 
+class Changes(NamedTuple):
+    """The parameters whose gradients differ from their seal."""
+
+    known: list[Tensor]
+    on_cards: list[tuple[list[Tensor], Tensor]]  # parameters, and whether any of them does
+
+    def wait(self) -> list[Tensor]:
+        """The host waits for the backward pass, since no later word could stop this step."""
+        return self.known + [p for suspects, differ in self.on_cards if differ for p in suspects]
+
+
 class Seal:
     """The checksums of a bucket's gradients, by position, from when each had its last pass."""
 
@@ -116,7 +96,7 @@ class Seal:
         self._parameters = parameters
         self._on_host: dict[int, int] = {}
         self._on_cards: dict[torch.device, _CardSeal] = {}
-        self.not_finite: list[Tensor] = []  # the parameters, of those on the host, as of `changed`
+        self.not_finite: list[Tensor] = []  # the parameters, of those on the host, as of `compare`
 
     def add(self, grads: dict[int, Tensor], known: _native.Inspection | None = None) -> None:
         """`known` is of the whole bucket, if that has just been packed."""
@@ -144,12 +124,9 @@ class Seal:
             d: each for d, each in self._on_cards.items() if position not in each.grads
         }
 
-    def changed(self, late: list[Tensor]) -> list[Tensor]:
-        """The parameters whose gradients are known to have changed.
-
-        `late` gets the comparisons that a card has yet to make, which may tell of more.
-        """
-        found = self._changed_on_host() if self._on_host else []
+    def compare(self) -> Changes:
+        """It only queues a card's part."""
+        changes = Changes(self._changed_on_host() if self._on_host else [], [])
         for grads, versions, checksum in self._on_cards.values():
             parameters = [self._parameters[position] for position in grads]
             touched = [
@@ -157,11 +134,12 @@ class Seal:
                 for parameter, grad, version in zip(parameters, grads.values(), versions)
                 if parameter.grad is not grad or grad._version != version
             ]
-            if not touched:
-                late.append(checksum_on_card(grads.values()) != checksum)
-            elif not _matches(checksum, [parameter.grad for parameter in parameters]):
-                found += touched
-        return found
+            differ = _differ(checksum, [parameter.grad for parameter in parameters])
+            if differ is None:
+                changes.known.extend(touched or parameters)
+            else:
+                changes.on_cards.append((touched or parameters, differ))
+        return changes
 
     def _changed_on_host(self) -> list[Tensor]:
         parameters = [self._parameters[position] for position in self._on_host]
@@ -182,7 +160,9 @@ def _inspect(grads: Sequence[Tensor | None]) -> tuple[list[int], list[int]]:
     return [found.checksums[0] if found else -1 for found in each], not_finite
 
 
-def _matches(checksum: Tensor, grads: Sequence[Tensor | None]) -> bool:
-    """It makes the host wait for the card, which a steady step never needs."""
+def _differ(checksum: Tensor, grads: Sequence[Tensor | None]) -> Tensor | None:
+    """None if the host can tell that they do."""
     left = [grad for grad in grads if grad is not None and grad.device == checksum.device]
-    return len(left) == len(grads) and torch.equal(checksum_on_card(left), checksum)
+    if len(left) < len(grads) or (now := checksum_on_card(left)).shape != checksum.shape:
+        return None
+    return (now != checksum).any()

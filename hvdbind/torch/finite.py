@@ -7,17 +7,16 @@ skips that step, or if the program mends the gradients after `synchronize()`.
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
 from hvdbind.torch.adapter import TORCH, inspect_on_host
 from hvdbind.torch.compression import FP16Compressor
-from hvdbind.training.finite import WARN, Finding, Suspects
+from hvdbind.training.finite import Finding, Suspects
 from hvdbind.training.reducer import Reducer
 
 # What a fused optimizer, or the wrapper of accelerate, apex or their kin, has during a scaled step.
@@ -68,80 +67,36 @@ def not_finite(grads: Sequence[Tensor | None], limit: float = math.inf) -> list[
     return sorted(found)
 
 
-class _LateLook(NamedTuple):
-    parameters: list[Tensor]
-    are_finite: Tensor  # in pinned memory, and valid once the card has passed the event
-    copied: Any
-    step: int
-
-
 class Sentry:
-    """Each round calls `look`, and `conclude` after its status. Each step calls `skips_step`.
-
-    For a mere warning the host does not wait for a card, and so hears from it a few steps late.
-    """
+    """Each round calls `look`, and `conclude` after its status. Each step calls `skips_step`."""
 
     def __init__(self, ranks: Reducer, names: Mapping[Tensor, str]) -> None:
         self._ranks, self._check, self._names = ranks, ranks.finite, names
         self.limit = limit_for(ranks.rule.compression)
         self._suspects: list[Tensor] = []
         self._finding: Finding | None = None
-        self._step = self._suspected_in = 0
-        self._of_this_round: list[_LateLook] = []
-        self._awaited: deque[_LateLook] = deque()  # of the steps that have run
 
     def look(self, suspects: list[Tensor], unseen: list[Tensor]) -> bool:
         """Returns whether this rank has found any. The caller has looked at all but `unseen`."""
-        self._suspects, self._suspected_in, self._of_this_round = [], self._step, []
+        self._suspects = []
         if not self._check.is_on:
             return False
-        if unseen and self._check.mode == WARN:
-            self._look_late([parameter for parameter in unseen if parameter.is_cuda])
-            unseen = [parameter for parameter in unseen if not parameter.is_cuda]
         found = not_finite([parameter.grad for parameter in unseen], self.limit) if unseen else ()
         self._suspects = suspects + [unseen[position] for position in found]
-        self._hear_from_cards(wait=False)
         return bool(self._suspects)
-
-    def _look_late(self, parameters: list[Tensor]) -> None:
-        for group in _by_device([parameter.grad for parameter in parameters]):
-            on_card = _are_within(list(group.values()), self.limit)
-            are_finite = torch.empty(len(group), dtype=torch.bool, device="cpu", pin_memory=True)
-            are_finite.copy_(on_card, non_blocking=True)
-            event = torch.cuda.current_stream(on_card.device).record_event()
-            chosen = [parameters[position] for position in group]
-            self._of_this_round.append(_LateLook(chosen, are_finite, event, self._step))
-
-    def _hear_from_cards(self, wait: bool) -> None:
-        """The earliest finding takes the place of any later one."""
-        while self._awaited and (wait or self._awaited[0].copied.query()):
-            parameters, are_finite, copied, step = self._awaited.popleft()
-            if wait:
-                copied.synchronize()
-            if not are_finite.all():
-                self._suspects = list(compress(parameters, (~are_finite).tolist()))
-                self._suspected_in = step
-                self._awaited.clear()
 
     def conclude(self, name: str, ranks: int, are_new: bool) -> None:
         """`ranks` have found any. Gradients that are not new have been reduced before."""
         finding = None
         if ranks:
-            self._hear_from_cards(wait=True)
-            names = [self._names[parameter] for parameter in self._suspects]
-            own = Suspects(names, self._step - self._suspected_in)
+            own = Suspects([self._names[parameter] for parameter in self._suspects])
             finding = self._check.locate(own, self._ranks.adder(name))
-        if finding and finding.age:
-            self._check.act(finding)
-        elif are_new or not self._finding:
+        if are_new or not self._finding:
             self._finding = finding
 
     def skips_step(self, is_scaled: Callable[[], bool], can_skip: bool) -> bool:
         """For a step that is about to move the weights. It may warn or raise instead."""
         finding, self._finding = self._finding, None
-        if self._of_this_round and not is_scaled():
-            self._awaited += self._of_this_round
-        self._step, self._of_this_round = self._step + 1, []
         if not finding or is_scaled():
             return False
         # Under Adasum they are still each rank's own, so they cannot decide for all.

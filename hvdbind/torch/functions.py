@@ -15,6 +15,7 @@ from torch.nn import Module
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
+from hvdbind.bootstrap.gpu_neighbours import has_nccl_group
 from hvdbind.common.basics import rank
 from hvdbind.common.collectives import Call, start, wait_for_all
 from hvdbind.common.process_sets import ProcessSet, global_process_set
@@ -57,8 +58,9 @@ def broadcast_tensors(
     named: list[tuple[Any, Tensor]], root_rank: int, process_set: ProcessSet
 ) -> None:
     call = Call(BROADCAST, None, process_set, root_rank=root_rank)
+    blocking = has_nccl_group()  # beside which only such an op may use NCCL
     wait_for_all(
-        start(TORCH, call._replace(name=name), [_sendable(tensor)], in_place=True)
+        start(TORCH, call._replace(name=name), [_sendable(tensor)], True, blocking)
         for name, tensor in named
     )
     if lazy := [tensor for _, tensor in named if is_lazy(tensor)]:

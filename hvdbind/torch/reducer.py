@@ -24,6 +24,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from hvdbind.bootstrap.gpu_neighbours import has_nccl_group
 from hvdbind.common import job
 from hvdbind.common.collectives import start, wait_for_all
 from hvdbind.common.compression import NoneCompressor
@@ -34,9 +35,9 @@ from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.ops import Average
 from hvdbind.torch import gradients, sparse
 from hvdbind.torch.adapter import TORCH
-from hvdbind.torch.buckets import Packed, Packer, plan_buckets
+from hvdbind.torch.buckets import Packed, Packer, agree_on_layouts, plan_buckets
 from hvdbind.torch.dynamo import eager_only
-from hvdbind.torch.edits import LateVerdicts, Seal
+from hvdbind.torch.edits import Seal
 from hvdbind.torch.finite import Sentry
 from hvdbind.torch.parameters import Groups, checksum, measure, parameters_of, shape_of
 from hvdbind.torch.passes import Pass, Passes, Streams, count_pass, is_nested
@@ -123,7 +124,6 @@ class GradientReducer:
         self._hooks: dict[int, Any] = {}  # by the id of their parameter
         # Other optimizers of the same parameters. Nothing says which one a backward pass is for.
         self._rivals: weakref.WeakSet[GradientReducer] = weakref.WeakSet()
-        self._late_verdicts = LateVerdicts()
         self._pass = Pass()
         self._lock = threading.RLock()  # a backward pass has a thread for each device
         weakref.finalize(self, _remove_hooks, self._hooks)
@@ -269,15 +269,20 @@ class GradientReducer:
         bucket.due.update(due)
         bucket.awaited = len(bucket.parameters) - len(bucket.due) or len(bucket.parameters)
         self._streams.follow()
-        if self._overlaps and bucket.is_whole and bucket.starts_early and self._reduces_alone():
+        if self._overlaps and bucket.is_whole and self._may_start_early(bucket):
             packed = bucket.packer.pack(bucket.parameters)
             self._start(bucket, packed)
             bucket.seal.add(due, packed.inspection)
         else:
             bucket.seal.add(due)
 
+    def _may_start_early(self, bucket: _Bucket) -> bool:
+        """Beside the program's own NCCL group, an early op would have to go through the host."""
+        would_be_staged = bucket.parameters[0].is_cuda and has_nccl_group()
+        return bucket.starts_early and not would_be_staged and self._reduces_alone()
+
     def _start(self, bucket: _Bucket, packed: Packed, blocking: bool = False) -> Handle:
-        call = packed.rule.call(self.name(bucket.number))
+        call = packed.rule.call(self.name(bucket.number))._replace(structure=packed.structure)
         handle = start(TORCH, call, packed.tensors, packed.in_place, blocking)
         self._ops[bucket] = _Op(packed, handle)
         return handle
@@ -303,14 +308,15 @@ class GradientReducer:
             self._count(self._buckets)
             self._track(groups)
             status = self._exchange_status(groups, discarding)
-            if status.progress.discarding or status.is_edited:
+            if status.progress.discarding or status.progress.edited:
                 self._drain(status.started)
-                if status.is_edited and _are_in_ddp(self._names):
+                if status.progress.edited and _are_in_ddp(self._names):
                     raise HorovodInternalError(IN_DDP)
                 status.check()
             else:
                 self._drain(status.stale)
                 self._reduce(status)
+                self._agree_on_layouts()
                 self.may_be_early = not status.progress.ran_backward and (
                     self.rule.op == Average or _are_blank(self._names)
                 )
@@ -333,24 +339,24 @@ class GradientReducer:
                 bucket.starts_early = False
 
     def _exchange_status(self, groups: Groups, discarding: bool) -> Status:
-        edited_earlier, edited = self._late_verdicts.found_an_edit(), False
+        # A card has all of its part queued before the host first waits for it.
+        changes = {} if discarding else {bucket: bucket.seal.compare() for bucket in self._buckets}
+        not_finite = not discarding and self._look_for_values_not_finite()
         forms: list[int] = []
-        comparisons: list[Tensor] = []
+        edited = False
         for bucket in self._buckets:
-            if changed := [] if discarding else bucket.seal.changed(comparisons):
+            if changed := [] if discarding else changes[bucket].wait():
                 bucket.starts_early = False
                 edited = edited or not _are_blank(changed)
             if bucket.is_whole and not (changed or discarding):
                 forms += [DENSE] * len(bucket.parameters)
             else:
                 forms += map(self._form_of, bucket.parameters)
-        self._late_verdicts.add(comparisons)
-        not_finite = not discarding and self._look_for_values_not_finite()
         return self._ranks.exchange(
             self.name("status"),
             forms,
             partial(measure, self._names, groups),
-            Progress(discarding, self.pending, edited, edited_earlier, not_finite),
+            Progress(discarding, self.pending, edited, not_finite),
             started=[bucket in self._ops for bucket in self._buckets],
             stale=[bucket in self._ops and not bucket.starts_early for bucket in self._buckets],
         )
@@ -398,6 +404,11 @@ class GradientReducer:
                 parameter.grad = gradients.dense_gradient(parameter).to_sparse(1)
         for parameter, pending in gathering:
             gradients.store(parameter, pending())
+
+    def _agree_on_layouts(self) -> None:
+        on_cards = (bucket for bucket in self._buckets if bucket.parameters[0].is_cuda)
+        if new := {each.packer: each.parameters for each in on_cards if each.packer.lacks_layouts}:
+            agree_on_layouts(new, self._ranks.adder(self.name("layouts")))
 
     def _parameters(self) -> list[Tensor]:
         """In the order of a status."""

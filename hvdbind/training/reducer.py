@@ -38,7 +38,6 @@ EDITED = (
     "DistributedOptimizer a clip_norm. Otherwise call optimizer.synchronize() before the change or "
     "unscale_(), then step() inside `with optimizer.skip_synchronize():`."
 )
-EDITED_EARLIER = f"{EDITED} The GPU found this in an earlier step, which may have lost the change."
 
 
 def sparse_form(dimensions: int = 1) -> int:
@@ -63,7 +62,6 @@ class Progress(NamedTuple):
     discarding: int = 0
     ran_backward: int = 0
     edited: int = 0
-    edited_earlier: int = 0  # in a round that has ended, as a GPU tells late
     not_finite: int = 0
 
 
@@ -77,10 +75,6 @@ class Status(NamedTuple):
     forms: list[int]  # for each gradient, the one in which all ranks reduce it
     replicas: list[int]
 
-    @property
-    def is_edited(self) -> bool:
-        return bool(self.progress.edited or self.progress.edited_earlier)
-
     def check(self) -> None:
         """Raises for a mistake of the program on any rank."""
         if 0 < (discarding := self.progress.discarding) < self.present:
@@ -89,8 +83,8 @@ class Status(NamedTuple):
                 "zero_grad() while the others went on to reduce theirs. Every rank must make the "
                 "same calls to backward(), zero_grad() and step()."
             )
-        if self.is_edited:
-            raise HorovodInternalError(EDITED if self.progress.edited else EDITED_EARLIER)
+        if self.progress.edited:
+            raise HorovodInternalError(EDITED)
 
 
 class Reducer:

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import Any, Callable, NamedTuple, Protocol
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hvdbind.bootstrap import settings
+from hvdbind.bootstrap.gpu_neighbours import beside_captures, has_nccl_group
 from hvdbind.bootstrap.host import interfaces, is_loopback
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Framework, Shape, Spec
@@ -24,6 +25,11 @@ dist: Any = torch.distributed
 NEVER = timedelta(days=365)  # the engine's watchdog applies the stall limits, and names the op
 MOST_PADDING = 2  # times the data, to which uneven shares may grow in order to make one call
 HIGH_PRIORITY = -1
+SEVERAL_DEVICES = "one op has tensors on several devices"
+BESIDE_A_GROUP = (
+    "the program has a NCCL group of its own, with which an async op over NCCL could deadlock. "
+    "Ops that block still use NCCL"
+)
 
 
 class Card(NamedTuple):
@@ -33,11 +39,17 @@ class Card(NamedTuple):
     obstacle: str = ""  # why the tensors cannot go through NCCL
 
 
-class Event(Protocol):
-    """A point in a stream."""
+class Mark(NamedTuple):
+    """A point in a stream of each card."""
 
-    def query(self) -> bool:
-        """Whether the GPU has passed it."""
+    events: dict[torch.device, Any]
+
+    def is_passed(self) -> bool:
+        for device, event in self.events.items():
+            with _on_card(device):
+                if not event.query():
+                    return False
+        return True
 
 
 class StreamOrder:
@@ -46,7 +58,9 @@ class StreamOrder:
     With no tensors, as for a receiver, the op is on the caller's current card.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], describe: Callable[[torch.device], Card]) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor], blocking: bool, describe: Callable[[torch.device], Card]
+    ) -> None:
         if torch.cuda.is_current_stream_capturing():
             raise ValueError(
                 "A collective cannot be captured in a CUDA graph, as the ranks agree on it on the "
@@ -57,33 +71,40 @@ class StreamOrder:
         cards = dict.fromkeys(tensor.device for tensor in tensors if tensor.is_cuda)
         self.devices = list(cards) or [torch.cuda.current_stream().device]
         self.card = describe(self.devices[0])
-        if len(self.devices) > 1 or not all(tensor.is_cuda for tensor in tensors):
-            self.card = self.card._replace(obstacle="one op has tensors on several devices")
-        self._latest: Sequence[Any] = self.mark()
+        self.is_on_one_card = len(self.devices) == 1 and all(tensor.is_cuda for tensor in tensors)
+        if not self.is_on_one_card:
+            self.card = self.card._replace(obstacle=SEVERAL_DEVICES)
+        elif not (blocking or self.card.obstacle) and has_nccl_group():
+            self.card = self.card._replace(obstacle=BESIDE_A_GROUP)
+        self._latest = self.mark()
 
     @contextmanager
     def stream(self) -> Iterator[None]:
         """Work inside it follows what the caller had queued when it submitted the op."""
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))  # whichever thread gets here
-            for device, event in zip(self.devices, self._latest):
+            for device, event in self._latest.events.items():
+                stack.enter_context(_on_card(device))
                 stream = _own_stream(device)
                 stream.wait_event(event)
                 _keep_for(stream, device, self.tensors)
-                stack.enter_context(_on_stream(device, stream))
+                stack.enter_context(torch.cuda.stream(stream))
             yield
             self._latest = self.mark()
 
     def empty(self, spec: Spec) -> Tensor:
         return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=self.devices[0])
 
-    def mark(self) -> Sequence[Event]:
+    def mark(self) -> Mark:
         """For use inside `stream`: the end of what has been queued so far, on each card."""
-        return [torch.cuda.current_stream(device).record_event() for device in self.devices]
+        return Mark({card: torch.cuda.current_stream(card).record_event() for card in self.devices})
+
+    def has_ended(self) -> bool:
+        return self._latest.is_passed()
 
     def hand_back(self, results: Sequence[Tensor]) -> None:
         """Makes the current streams follow that work."""
-        for device, event in zip(self.devices, self._latest):
+        for device, event in self._latest.events.items():
             stream = torch.cuda.current_stream(device)
             stream.wait_event(event)
             _keep_for(stream, device, results)
@@ -95,10 +116,12 @@ def _own_stream(device: torch.device) -> Any:
 
 
 @contextmanager
-def _on_stream(device: torch.device, stream: Any) -> Iterator[None]:
-    """The device comes first, or a new thread would make a context on card 0 as it left."""
-    with torch.cuda.device(device), torch.cuda.stream(stream):
-        yield
+def _on_card(device: torch.device) -> Iterator[None]:
+    """Around all that we ask of CUDA, or a new thread would make a context on card 0."""
+    with torch.cuda.device(device):
+        torch.cuda.is_current_stream_capturing()  # gives this thread the card's context
+        with beside_captures():
+            yield
 
 
 def _keep_for(stream: Any, device: torch.device, tensors: Sequence[Tensor]) -> None:
@@ -139,8 +162,8 @@ class Nccl:
         name = getattr(properties, "uuid", f"{device} of rank {self._rank}")
         return Card(f"{name} {settings.nccl_host()}", _obstacle())
 
-    def stream_order(self, tensors: Sequence[Tensor]) -> StreamOrder:
-        return StreamOrder(tensors, self._card)
+    def stream_order(self, tensors: Sequence[Tensor], blocking: bool) -> StreamOrder:
+        return StreamOrder(tensors, blocking, self._card)
 
     def card_count(self) -> int:
         return torch.cuda.device_count()
@@ -192,8 +215,9 @@ class Communicator:
         )  # fmt: skip
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = NEVER
+        options.is_high_priority_stream = True  # or its kernels queue up behind the program's
         # Not on the ops' stream, which a first collective that hangs would block.
-        with _on_stream(self._device, torch.cuda.Stream(self._device)):
+        with _on_card(self._device), torch.cuda.stream(torch.cuda.Stream(self._device)):
             with settings.for_nccl_group():
                 self._group = dist.ProcessGroupNCCL(store, self._me, self._members, options)
             count = torch.ones(1, device=self._device)
@@ -213,7 +237,7 @@ class Communicator:
         """By the first of these that this torch has."""
         group, self._group = self._group, None
         if method := next((name for name in methods if hasattr(group, name)), None):
-            with torch.cuda.device(self._device):
+            with _on_card(self._device):
                 getattr(group, method)()
 
     def allreduce(self, tensors: Sequence[Tensor], how: Reduction, in_place: bool) -> list[Tensor]:
@@ -221,9 +245,12 @@ class Communicator:
             fused = _writable(tensors[0], in_place)
         else:
             fused = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        options = dist.AllreduceOptions()
+        if _is_nccls_average(how):  # which spares a pass over the memory
+            options.reduceOp, how = dist.ReduceOp.AVG, how._replace(op=Sum, divisor=1)
         before, after = _factors(how)
         if fused.numel():
-            _queue(self._group.allreduce, [_scale(fused, before)])
+            _queue(self._group.allreduce, [_scale(fused, before)], options)
         parts = _scale(fused, after).view(-1).split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape).detach() for part, tensor in zip(parts, tensors)]
 
@@ -289,6 +316,32 @@ class Communicator:
         return tensor
 
 
+class Alone:
+    """A Communicator's collectives for a process set of one rank, which need only its card."""
+
+    @staticmethod
+    def can_reduce(how: Reduction) -> bool:
+        return how.dtype in FLOATS or how.prescale == how.postscale == 1
+
+    def allreduce(self, tensors: Sequence[Tensor], how: Reduction, in_place: bool) -> list[Tensor]:
+        return [_scale(_writable(t, in_place), how.prescale * how.postscale) for t in tensors]
+
+    def reduce(self, tensor: Tensor, how: Reduction, root_index: int) -> Tensor:
+        return self.allreduce([tensor], how, False)[0]
+
+    def broadcast(self, tensor: Tensor, root_index: int, in_place: bool) -> Tensor:
+        return _writable(tensor, in_place)
+
+    def allgather(self, tensor: Tensor, rows: Sequence[int]) -> Tensor:
+        return _copy(tensor)
+
+    def reducescatter(self, tensor: Tensor, rows: Sequence[int], how: Reduction) -> Tensor:
+        return self.reduce(tensor, how, 0)
+
+    def alltoall(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        return _copy(tensor[: sum(sent)])
+
+
 def _queue(collective: Callable[..., Any], *arguments: Any) -> None:
     """NCCL's `wait` holds up the current stream, and not the host."""
     try:
@@ -299,6 +352,12 @@ def _queue(collective: Callable[..., Any], *arguments: Any) -> None:
 
 def _pads_well(rows: Sequence[int]) -> bool:
     return max(rows) * len(rows) <= MOST_PADDING * sum(rows)
+
+
+def _is_nccls_average(how: Reduction) -> bool:
+    """NCCL first multiplies by 1 / ranks in the tensor's dtype, where few of those are exact."""
+    is_power_of_two = how.divisor & (how.divisor - 1) == 0
+    return how.op == Average and how.prescale == 1 and is_power_of_two
 
 
 def _factors(how: Reduction) -> tuple[float, float]:

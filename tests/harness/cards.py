@@ -13,6 +13,7 @@ REHEARSING = os.environ.get("REHEARSAL") == "1"
 CYCLES_PER_SECOND = 1_500_000_000  # about a card's clock
 
 calls = Counter()  # into NCCL, by the collective's name, and "communicators"
+options = []  # of torch's group behind each communicator
 
 if REHEARSING:
     from harness import simulated_gpu
@@ -48,6 +49,7 @@ def _count_calls():
     def counted_connect(communicator, address):
         connect(communicator, address)
         calls["communicators"] += 1
+        options.append(communicator._group.options)
 
     nccl._queue, nccl.Communicator.connect = counted_queue, counted_connect
     if path := os.environ.get("NCCL_CALLS_FILE"):
@@ -60,9 +62,28 @@ def _note_calls(path):
         file.write(f"{sum(calls.values()) - 2 * calls['communicators']}\n")
 
 
+def start_own_nccl_group(rank, size):
+    """As a program would, with torch.distributed. Returns a function that sums in place."""
+    dist = torch.distributed
+    store = dist.FileStore("own-store", size)
+    dist.init_process_group(
+        "gloo" if REHEARSING else "nccl", store=store, rank=rank, world_size=size
+    )
+    if not REHEARSING:
+        return dist.all_reduce
+    dist.distributed_c10d._world.pg_backend_config[dist.group.WORLD] = "cuda:nccl"
+    group = dist.ProcessGroupNCCL(store, rank, size, None, is_the_programs=True)
+    return lambda tensor: group.allreduce([tensor]).wait()
+
+
 def keep_busy(seconds):
     """Queues a kernel of about that length on the current stream."""
     torch.cuda._sleep(int(seconds * CYCLES_PER_SECOND))
+
+
+def spent():
+    """All counts so far. Only the simulation has those of kernels, bytes and waits."""
+    return calls + (simulated_gpu.counts if REHEARSING else Counter())
 
 
 def take_hazards():

@@ -87,12 +87,14 @@ class NativeEngine:
             keep(plan)
         return plan.start(submission.tensors, submission.name, blocking)
 
-    def _stage(self, plan: Description, tensors: Sequence[Tensor]) -> Staging | None:
+    def _stage(
+        self, plan: Description, tensors: Sequence[Tensor], blocking: bool
+    ) -> Staging | None:
         """A receiver that has used no GPU so far takes its message through host memory."""
         assert isinstance(plan.framework, UnscheduledFramework)
         is_on_a_gpu = any(spec.device == "cuda" for spec in plan.specs)
         if is_on_a_gpu or (not tensors and plan.framework.is_using_cuda()):
-            return self._gpus().stage(plan, tensors)
+            return self._gpus().stage(plan, tensors, blocking)
         return Staging(plan, tensors) if tensors else None
 
     def _gpus(self) -> Router:

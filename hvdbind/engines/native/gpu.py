@@ -38,7 +38,7 @@ from hvdbind.engines.native.gpu_watchdog import Watchdog
 from hvdbind.engines.native.plans import Description, read_header
 from hvdbind.engines.native.staging import Span, Staging
 from hvdbind.engines.native.stalls import warn
-from hvdbind.transports.nccl import Card, Communicator, Nccl, PinnedStaging, StreamOrder
+from hvdbind.transports.nccl import Alone, Card, Communicator, Nccl, PinnedStaging, StreamOrder
 
 if TYPE_CHECKING:
     from hvdbind._native import Engine, Share
@@ -48,6 +48,7 @@ POLL_SECONDS = 0.05
 TEXT_BYTES = 400
 CONNECTING, CONNECTED = "connecting", "connected"  # any other state is an error's text
 OTHER_REDUCTION = "NCCL does only floating Sum and Average, and unscaled Sum of int32 and int64"
+ALONE_SCALED = "a process set of one rank scales only floats on its card"
 JOINED = "a rank has called join(), and NCCL needs all members"
 SHARED_CARD = (
     "ranks share a card, though this host has one for each. "
@@ -55,13 +56,16 @@ SHARED_CARD = (
 )
 
 Ranks = tuple[int, ...]
+Mover = Union[Communicator, Alone]
 Route = Union[Communicator, str]  # text says why the op is staged, if that is worth saying
 
 
 class _GpuStaging(Staging):
-    def __init__(self, plan: Description, tensors: Sequence[Tensor], router: Router) -> None:
+    def __init__(
+        self, plan: Description, tensors: Sequence[Tensor], blocking: bool, router: Router
+    ) -> None:
         self._router, self._given = router, list(tensors)
-        self._order = router.library.stream_order(tensors)
+        self._order = router.library.stream_order(tensors, blocking)
         super().__init__(plan, self._order.tensors)
         self.framework = cast(UnscheduledFramework, PinnedStaging(plan.framework))
         # The receivers of a message need not be on a GPU, so nobody may go by an earlier card.
@@ -83,16 +87,16 @@ class _GpuStaging(Staging):
     def route(self, ranks: Ranks, shares: Sequence[Share]) -> tuple[Span, ...] | None:
         """All members decide alike."""
         order, watchdog = self._order, self._router.watchdog
-        if communicator := self._router.route(self.plan, ranks, shares, order):
+        if mover := self._router.route(self.plan, ranks, shares, order):
             with watchdog.watching(self.title, self.plan.ranks, order):
-                moved = self._move(communicator, [share.rows for share in shares])
+                moved = self._move(mover, [share.rows for share in shares])
             self._targets = moved if self.plan.has_result else []
             return None
         spans = super().route(ranks, shares)
         watchdog.wait_for(order.mark())
         return spans
 
-    def _move(self, nccl: Communicator, rows: list[list[int]]) -> list[Tensor]:
+    def _move(self, nccl: Mover, rows: list[list[int]]) -> list[Tensor]:
         plan, tensors = self.plan, self.inputs
         kind, hows, nobody = plan.kind, [each.how for each in plan.inputs], [0] * len(rows)
         root = plan.ranks.index(plan.root) if kind in (BROADCAST, REDUCE, SEND) else 0
@@ -126,11 +130,13 @@ class _GpuStaging(Staging):
         like = self._order.empty(spec._replace(shape=(0,)))
         return [self.framework.deliver(target, like, False) for target in self._targets]
 
-    def hand_back(self) -> None:
-        self._order.hand_back(self._results)
+    def has_arrived(self) -> bool:
+        """It asks the card, so that no stream has to wait."""
+        return self._order.has_ended()
 
     def results(self) -> list[Tensor]:
         results = super().results()
+        self._order.hand_back(results)
         if self.plan.in_place:
             self._results = list(map(self._return_to, self._given, results))
         return self._results
@@ -160,8 +166,8 @@ class Router:
         self._first_cards: dict[Ranks, dict[int, Card]] = {}  # of each process set
         self._routes: dict[_Group, Route] = {}
 
-    def stage(self, plan: Description, tensors: Sequence[Tensor]) -> Staging:
-        return _GpuStaging(plan, tensors, self)
+    def stage(self, plan: Description, tensors: Sequence[Tensor], blocking: bool) -> Staging:
+        return _GpuStaging(plan, tensors, blocking, self)
 
     def is_known(self, ranks: Ranks, card: Card) -> bool:
         """Whether the other members expect this rank on that card, and need not be told."""
@@ -169,7 +175,7 @@ class Router:
 
     def route(
         self, plan: Description, present: Ranks, shares: Sequence[Share], order: StreamOrder
-    ) -> Communicator | None:
+    ) -> Mover | None:
         told = {r: Card(*json.loads(share.card)) for r, share in zip(present, shares) if share.card}
         if plan.motion == SCATTER and len(told) < len(present):
             return None
@@ -185,10 +191,12 @@ class Router:
             _say_once(route)
         return None
 
-    def _choose(self, group: _Group, hows: Sequence[Reduction], order: StreamOrder) -> Route:
+    def _choose(
+        self, group: _Group, hows: Sequence[Reduction], order: StreamOrder
+    ) -> Route | Alone:
         ranks, cards = group
-        if len(cards) == 1:
-            return ""
+        if len(ranks) == 1 and order.is_on_one_card:
+            return Alone() if all(map(Alone.can_reduce, hows)) else ALONE_SCALED
         if len({card.id for card in cards}) < len(cards):
             return SHARED_CARD if self.library.card_count() >= self._place.local_size > 1 else ""
         if obstacle := next((card.obstacle for card in cards if card.obstacle), None):

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Callable
@@ -23,7 +23,7 @@ from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.ops import lowest, mask_of, name_ranks
 from hvdbind.engines.native.stalls import Ages, Wait
 from hvdbind.engines.native.wording import Wording, needs_rank
-from hvdbind.transports.nccl import Event, StreamOrder
+from hvdbind.transports.nccl import Mark, StreamOrder
 
 if TYPE_CHECKING:
     from hvdbind._native import Engine
@@ -38,8 +38,8 @@ EVERYONE = -1  # as a mask
 class _Queued:
     title: str
     ranks: tuple[int, ...]
-    ready: Sequence[Event]  # passed when this rank's GPU has come to the op
-    done: Sequence[Event] | None = None  # None while the call that queues it has not returned
+    ready: Mark  # passed when this rank's GPU has come to the op
+    done: Mark | None = None  # None while the call that queues it has not returned
 
 
 class Watchdog:
@@ -70,9 +70,9 @@ class Watchdog:
         finally:
             queued.done = order.mark()
 
-    def wait_for(self, events: Sequence[Event]) -> None:
+    def wait_for(self, mark: Mark) -> None:
         """It polls, so that its caller lets go of the engine after a failure."""
-        while not (_have_passed(events) or self._failure):
+        while not (mark.is_passed() or self._failure):
             time.sleep(POLL_SECONDS)
         self._check()
 
@@ -115,7 +115,7 @@ class Watchdog:
     def _look(self) -> None:
         while self._queue:
             oldest = self._queue[0]
-            is_done = oldest.done is not None and _have_passed(oldest.done)
+            is_done = oldest.done is not None and oldest.done.is_passed()
             if lost := self._lost(oldest, is_done):
                 self._suspect(oldest, lost)
                 return
@@ -141,7 +141,7 @@ class Watchdog:
             raise HorovodInternalError(needs_rank(op.title, lowest(lost)))
 
     def _wait_of(self, op: _Queued) -> Wait:
-        if _have_passed(op.ready):
+        if op.ready.is_passed():
             awaited = f"NCCL, among {name_ranks(op.ranks)},"
         else:
             awaited = f"the GPU of rank {self._rank}, which is busy with earlier work,"
@@ -161,10 +161,6 @@ class Watchdog:
     def _leave(self, cause: str) -> None:
         self._failure = self._wording.dropped_out(cause)
         self._core.drop_out(self._failure)
-
-
-def _have_passed(events: Sequence[Event]) -> bool:
-    return all(event.query() for event in events)
 
 
 def _log_error(text: str) -> None:

@@ -61,7 +61,7 @@ class Result(NamedTuple):
 
 _RECEIVED = Input(0, 0, Reduction("uint8", Sum))  # for a tensor that only the root knows
 
-Stage = Callable[["Description", Sequence[Tensor]], Any]
+Stage = Callable[["Description", Sequence[Tensor], bool], Any]
 
 
 class Description:
@@ -167,8 +167,8 @@ class Description:
         dtype = np.int32 if max(received) <= np.iinfo(np.int32).max else np.int64
         return self.framework.from_numpy(np.array(received, dtype))
 
-    def stage(self, tensors: Sequence[Tensor]) -> Any:
-        return self._stage(self, tensors)
+    def stage(self, tensors: Sequence[Tensor], blocking: bool) -> Any:
+        return self._stage(self, tensors, blocking)
 
 
 def read_header(header: str) -> Spec:

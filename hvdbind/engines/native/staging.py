@@ -135,11 +135,11 @@ class Staging:
         results = [self.framework.deliver(*pair, plan.in_place) for pair in pairs]
         return [*results, plan.counts(self._received)] if plan.kind == ALLTOALL else results
 
-    def hand_back(self) -> None:
-        """For a caller that has seen the op end."""
+    def has_arrived(self) -> bool:
+        """For an op that has ended: whether its results may be read without `results`."""
+        return True
 
     def results(self) -> list[Tensor]:
         if self._error:
             raise self._error
-        self.hand_back()
         return self._results

@@ -3,26 +3,59 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from hvdbind.bootstrap.gpu_neighbours import beside_captures
+
+HIGH_PRIORITY = -1
+
+
+class _Lane(NamedTuple):
+    """One card's part in a delivery."""
+
+    stream: Any  # one for each op, so that a wait for this op is no wait for a later one
+    started: Any  # the event before which the program may have used the outputs
 
 
 class Delivery:
     """Brings one op's results into its outputs, without holding up the program's streams."""
 
     def __init__(self, outputs: Sequence[Tensor]) -> None:
-        self._cards = list({tensor.device for tensor in outputs if tensor.is_cuda})
+        """For the thread that starts the op."""
+        self._outputs = [tensor for tensor in outputs if tensor.is_cuda]
+        self._lanes = {
+            card: _Lane(
+                torch.cuda.Stream(card, priority=HIGH_PRIORITY),
+                torch.cuda.current_stream(card).record_event(),
+            )
+            for card in {tensor.device for tensor in self._outputs}
+        }
 
     def new_future(self) -> Any:
-        return torch.futures.Future(devices=self._cards)
+        return torch.futures.Future(devices=list(self._lanes))
 
     @contextmanager
     def aside(self) -> Iterator[None]:
         """Around the wait for the handle, the filling of the outputs and a future's completion."""
-        yield
+        with ExitStack() as stack:
+            for card, (stream, started) in self._lanes.items():
+                stack.enter_context(torch.cuda.device(card))  # or a new thread would use card 0
+                stream.wait_event(started)
+                stack.enter_context(beside_captures())
+                stack.enter_context(torch.cuda.stream(stream))
+            for output in self._outputs:  # which the program may drop without waiting
+                output.record_stream(self._lanes[output.device].stream)
+            yield
+
+    def has_arrived(self) -> bool:
+        """Whether the cards have done all that has been queued aside."""
+        return all(lane.stream.query() for lane in self._lanes.values())
 
     def rejoin(self) -> None:
         """Makes the current streams follow what has been queued aside."""
+        for card, lane in self._lanes.items():
+            torch.cuda.current_stream(card).wait_stream(lane.stream)

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 import torch
 
+from harness.simulated_gpu import graphs
+
 DEVICE = torch.device("cpu", 1)
 CYCLES_PER_SECOND = 1.5e9
 
-counts = Counter()  # of "kernels" and "syncs"
+counts = Counter()  # of "kernels", the "bytes" that they read and write, and "syncs"
 hazards = []
 lock = threading.RLock()
 known_to_host = Counter()  # for each stream, how many of its kernels the host has seen end
@@ -32,6 +34,7 @@ class Event:
         self.clock, self.delays = clock, delays
 
     def query(self):
+        graphs.unsafe("a query of an event")
         if _pending(self.delays):
             return False
         with lock:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
-from harness.simulated_gpu import streams
+from harness.simulated_gpu import graphs, streams
 from harness.simulated_gpu.memory import (
     HOST,
     PINNED,
@@ -39,14 +39,25 @@ class Watch(TorchDispatchMode):
             return result
         given = {id(storage_of(tensor)) for tensor in inputs}
         new = [tensor for tensor in _tensors(result) if id(storage_of(tensor)) not in given]
+        graph = graphs.capture_of(streams.current())
         if kwargs.get("device") == DEVICE or any(map(is_on_card, inputs)):
+            if graph:
+                graph.kernels.append(partial(_replay, op, args, kwargs, result))
+            elif new:
+                graphs.unsafe("an allocation")
             _run_on_card(name, inputs, _written(op, args, kwargs), new, _kernels(name, args))
         elif pinned:
+            graphs.unsafe("an allocation")
             storage_of(result).place = PINNED
         elif all(place_of(t) == UNDECIDED for t in inputs) and (inputs or not from_python):
             for tensor in new:
                 storage_of(tensor).place = UNDECIDED
         return result
+
+
+def _replay(op, args, kwargs, captured):
+    for target, source in zip(_tensors(captured), _tensors(op(*args, **kwargs))):
+        target.copy_(source)
 
 
 def _tensors(tree):
@@ -76,6 +87,9 @@ def _run_on_card(name, inputs, written, new, kernels):
         put_on_card(tensor)
     if kernels:
         launch(name, inputs, [*written, *new], kernels)
+        read = {"copy_": inputs[1:], "_foreach_copy_": inputs[len(written) :]}.get(name, inputs)
+        touched = [*written, *new] + read * (not name.startswith("new_"))
+        streams.counts["bytes"] += sum(t.nbytes for t in touched if not t.is_sparse)
     if name in SYNCING:
         streams.current().synchronize()
 

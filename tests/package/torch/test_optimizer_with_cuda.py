@@ -2,14 +2,13 @@
 
 import gc
 from contextlib import nullcontext
-from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
-from harness.cards import keep_busy
+from harness.cards import REHEARSING, keep_busy, spent
 from harness.torch_training import (
     assert_same_weights,
     batch,
@@ -19,7 +18,6 @@ from harness.torch_training import (
     train,
     twins,
 )
-from hvdbind.common.elastic import ObjectState
 from hvdbind.torch.edits import checksum_on_card
 
 pytestmark = [pytest.mark.native, pytest.mark.min_ranks(2)]
@@ -66,19 +64,54 @@ def test_accumulation_and_a_model_that_is_partly_on_the_host(hvd, fw):
     assert_same_weights(ours, reference)
 
 
-@pytest.mark.usefixtures("overlap")
-def test_channels_last_on_some_ranks_only(hvd, fw):
-    def make():
-        torch.manual_seed(0)
-        layout = torch.channels_last if hvd.rank() else torch.contiguous_format
-        return nn.Conv2d(2, 3, 2).to(fw.device, torch.float64).to(memory_format=layout)
+def convolutions(fw, channels_last, pairs=1):
+    torch.manual_seed(0)
+    layers = (nn.Conv2d(2, 2, size, padding="same") for size in [3, 1] * pairs)
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return nn.Sequential(*layers).to(fw.device, torch.float64).to(memory_format=layout)
 
-    ours, reference = twins(hvd, make=make)
-    for model, optimizer, ranks in (ours, reference):
-        images = torch.stack([batch(rank, 0)[0].reshape(2, 2, 5) for rank in ranks])
-        model(images.to(fw.device)).square().mean().backward()
-        optimizer.step()
+
+def convolve(fw, model, optimizer, ranks, step, share=1):
+    images = torch.stack([batch(rank, step)[0].reshape(2, 2, 5) for rank in ranks])
+    optimizer.zero_grad()
+    (model(images.to(fw.device)).square().mean() * share).backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("first_with_it", [0, 1])
+@pytest.mark.usefixtures("overlap")
+def test_channels_last_on_all_ranks_or_some_and_across_a_join(hvd, fw, first_with_it):
+    """Rank 0 misses the first steps, in which the others agree on their layouts."""
+    rank, size = hvd.rank(), hvd.size()
+    ours, reference = twins(hvd, plain_sgd, lambda: convolutions(fw, rank >= first_with_it))
+    for step in range(2):
+        if rank:
+            convolve(fw, *ours, step)
+        convolve(fw, *reference[:2], range(1, size), step, share=1 - 1 / size)
+    hvd.join()
+    hvd.broadcast_parameters(ours[0].state_dict(), 1)
+    for step in range(2, 5):
+        for twin in (ours, reference):
+            convolve(fw, *twin, step)
     assert_same_weights(ours, reference)
+
+
+@pytest.mark.skipif(not REHEARSING, reason="only the simulation counts kernels")
+@pytest.mark.frameworks("cuda-nccl")
+@pytest.mark.usefixtures("overlap")
+def test_channels_last_takes_no_more_kernels(hvd, fw):
+    def extra_kernels(channels_last):
+        counts = []
+        for model, optimizer, _ in twins(
+            hvd, plain_sgd, lambda: convolutions(fw, channels_last, 4)
+        ):
+            for step in range(3):  # the third checks no replicas
+                before = spent()
+                convolve(fw, model, optimizer, [hvd.rank()], step)
+            counts.append((spent() - before)["kernels"])
+        return counts[0] - counts[1]
+
+    assert extra_kernels(True) == extra_kernels(False) > 0
 
 
 @pytest.mark.usefixtures("overlap")
@@ -161,38 +194,30 @@ def test_gradients_that_the_model_clears_are_reduced_afresh(hvd, fw):
     assert_same_weights(ours, reference)
 
 
+@pytest.mark.parametrize("is_hidden", [False, True])
 @pytest.mark.usefixtures("overlap")
-def test_an_edit_that_torch_counts_is_reported_by_its_own_step(hvd, fw):
-    (model, optimizer, ranks), _ = twins(hvd, make=on_card(fw))
+def test_an_edit_is_reported_before_the_weights_move(hvd, fw, is_hidden):
+    """torch does not count an edit through `.data`, so only the card can find it."""
+    ours, untouched = twins(hvd, make=on_card(fw))
+    model, optimizer, ranks = ours
     loss_on(model, ranks, 0).backward()
-    model[0].bias.grad.mul_(0.5 if hvd.rank() == 1 else 1)
+    if hvd.rank() == 1:
+        keep_busy(0.1)
+        (model[0].bias.grad.data if is_hidden else model[0].bias.grad).mul_(0.5)
     with pytest.raises(hvd.HorovodInternalError, match="Gradients were changed"):
         optimizer.step()
+    assert_same_weights(ours, untouched, tolerance=0)
 
 
-@pytest.mark.parametrize("finder", ["step", "commit"])
-@pytest.mark.usefixtures("overlap")
-def test_a_hidden_edit_is_reported_by_the_next(hvd, fw, finder):
-    (model, optimizer, ranks), _ = twins(hvd, make=on_card(fw))
-    loss_on(model, ranks, 0).backward()
-    if hvd.rank() == 1 or finder == "commit":
-        model[0].bias.grad.data.mul_(0.5)
-    optimizer.step()
-    if finder == "step":
-        torch.cuda.synchronize()
-        find = partial(train, model, optimizer, ranks, [1])
-    else:
-        find = ObjectState(hvd.broadcast_object, hvd.rank).commit
-    with pytest.raises(hvd.HorovodInternalError, match=r"Gradients were changed.*an earlier step"):
-        find()
-
-
+@pytest.mark.parametrize("rows", [2**9, 2**17])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "complex128"])
-def test_the_checksum_sees_any_power_of_two_and_a_swap(hvd, fw, dtype):
-    values = fw.tensor([[1, 1.5]] * 2**15, dtype)
+def test_the_checksum_sees_any_power_of_two_a_swap_and_the_last_value(hvd, fw, dtype, rows):
+    values = fw.tensor([1, 1.5], dtype).repeat(rows, 1)
     before = checksum_on_card([values.t(), values[0]])
-    assert torch.equal(checksum_on_card([values.clone().t(), values[0]]), before)
-    for edited in (values * 0.5, values / 2**16, -values, values.flip(1)):
+    shifted = torch.cat([values[0, :1], values.view(-1)])[1:].view(values.shape)
+    assert torch.equal(checksum_on_card([shifted.t(), values[0]]), before)
+    shifted[-1, -1:].mul_(2)
+    for edited in (values * 0.5, values / 2**16, -values, values.flip(1), shifted):
         assert not torch.equal(checksum_on_card([edited.t(), values[0]]), before)
 
 
@@ -215,13 +240,28 @@ def steady_step(hvd, fw, lengths, distributed=True):
 
 @pytest.mark.frameworks("cuda-nccl")
 @pytest.mark.usefixtures("overlap")
-def test_the_host_runs_ahead_of_the_card(hvd, fw):
-    step = steady_step(hvd, fw, [8] * 4)
-    keep_busy(1.5)
-    step()
+def test_the_host_waits_for_its_backward_pass_and_not_for_the_reduction(hvd, fw):
+    """The op that the peer's card is late for holds up all that follow it."""
+    step, own = steady_step(hvd, fw, [8] * 4), fw.tensor([1.0])
+    hvd.allreduce(own)
+    with torch.cuda.stream(torch.cuda.Stream(fw.device)):
+        keep_busy(1.5 * (hvd.rank() == 1))
+        hvd.allreduce(own)
     step()
     assert not torch.cuda.current_stream().query()
     torch.cuda.synchronize()
+
+
+@pytest.mark.skipif(not REHEARSING, reason="only the simulation counts bytes")
+@pytest.mark.frameworks("cuda-nccl")
+@pytest.mark.usefixtures("overlap")
+def test_a_step_adds_two_copies_of_the_gradients_and_three_reads(hvd, fw):
+    def passes(distributed):
+        step, before = steady_step(hvd, fw, [1 << 18] * 2, distributed), spent()
+        step()
+        return (spent() - before)["bytes"] / (2 << 20)
+
+    assert 4 < passes(distributed=True) - passes(distributed=False) < 7.5
 
 
 @pytest.mark.frameworks("cuda-nccl")

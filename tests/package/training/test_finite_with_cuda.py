@@ -1,7 +1,6 @@
 """Gradients that are not finite, on a card."""
 
 import math
-import re
 
 import pytest
 import torch
@@ -20,16 +19,14 @@ def train(hvd, fw, steps):
         factor = math.nan if (step, hvd.rank()) == (1, hvd.size() - 1) else 1.0
         (factor * weight**2).sum().backward()
         optimizer.step()
-        if step == 3:
-            torch.cuda.synchronize()
     return weight.detach().cpu()
 
 
-def test_a_warning_comes_late_and_still_blames_the_first_rank(hvd, fw):
+def test_a_warning_comes_in_its_own_step_and_blames_the_first_rank(hvd, fw):
     with checking_finite("warn") as messages:
-        train(hvd, fw, 6)
+        train(hvd, fw, 2)
     (message,) = all_logged(hvd, messages)
-    assert re.search(rf"{re.escape(blame(hvd, 'w'))}, \d steps? ago\. It spreads", message)
+    assert f"{blame(hvd, 'w')}. It spreads" in message
 
 
 def test_skip_waits_for_the_card(hvd, fw):

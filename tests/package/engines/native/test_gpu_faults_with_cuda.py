@@ -11,7 +11,7 @@ pytestmark = pytest.mark.native
 
 START = """
 import os, sys, time, torch, hvdbind.torch as hvd
-from harness.cards import calls, keep_busy, take_card
+from harness.cards import calls, keep_busy, take_card, take_hazards
 hvd.init()
 rank = hvd.rank()
 device = take_card(rank, hvd.size())
@@ -105,19 +105,31 @@ def test_rank_0_says_once_why_ops_are_staged(run, sabotage, variables, reason):
     assert ran.stderr.count("go through host memory") == 1 and f"because {reason}" in ran.stderr
 
 
-def test_a_hidden_edit_in_the_last_step_is_reported_by_the_shutdown(run):
-    ran = run(
-        """
-        weight = torch.nn.Parameter(own)
-        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=0.1))
-        weight.square().sum().backward()
-        weight.grad.data.mul_(0.5)
-        optimizer.step()
-        hvd.shutdown()
-        """,
-        status=None,
-    )
-    assert "Gradients were changed" in ran.stderr
+def test_only_ops_that_block_use_nccl_beside_a_group_of_the_programs_own(run):
+    """Left to start when the ranks have agreed, the async op would be first only on rank 1."""
+    ran = run("""
+        from harness.cards import start_own_nccl_group
+        from harness.torch_training import *
+        add_up_in_place = start_own_nccl_group(rank, hvd.size())
+        theirs = add_up()
+        time.sleep(0.3 * rank)
+        handle = hvd.allreduce_async(own, op=hvd.Sum)
+        time.sleep(0.3 * rank)
+        add_up_in_place(theirs)
+        print("sums", hvd.synchronize(handle)[0].item(), theirs[0].item())
+
+        ours, reference = twins(hvd, make=lambda: make_model().to(device))
+        before = calls.copy()
+        hvd.broadcast_parameters(ours[0].state_dict(), 0)
+        for twin in (ours, reference):
+            train(*twin)
+        assert_same_weights(ours, reference)
+        print(sorted((calls - before).items()))
+        torch.distributed.destroy_process_group()
+        """)
+    assert ran.stdout.count("sums 3.0 6.0") == 2
+    assert ran.stdout.count("[('allreduce', 3), ('broadcast', 4)]") == 2
+    assert ran.stderr.count("because the program has a NCCL group of its own") == 1
 
 
 def test_an_elastic_job_aborts_nccl_and_trains_on_with_a_new_communicator(run):
@@ -133,10 +145,10 @@ def test_an_elastic_job_aborts_nccl_and_trains_on_with_a_new_communicator(run):
             while (step := len(state.sizes)) < 5:
                 dies = step == 3 and hvd.rank() == 2
                 optimizer.zero_grad()
-                loss = loss_on(model, [hvd.rank()], step)  # whose copy to the card waits for it
-                keep_busy(100 * dies)
-                loss.backward()
+                loss_on(model, [hvd.rank()], step).backward()
                 optimizer.step()
+                keep_busy(100 * dies)
+                hvd.allreduce_(model[0].bias.data)  # an average of equals, unless it is aborted
                 if dies:
                     os.kill(os.getpid(), 9)
                 state.sizes.append(hvd.size())
@@ -146,10 +158,9 @@ def test_an_elastic_job_aborts_nccl_and_trains_on_with_a_new_communicator(run):
         for step, size in enumerate(state.sizes):
             train(reference, plain_sgd(reference.parameters()), range(size), [step])
         assert_same_weights([model], [reference])
-        print(state.sizes, calls["communicators"])
+        print(state.sizes, calls["communicators"], take_hazards())
         """,
         flags=["--min-np", "2"],
         size=3,
-        HVDBIND_CHECK_REPLICAS="off",  # which would wait for the card that is kept busy
     )
-    assert ran.stdout.count("[3, 3, 3, 2, 2] 2") == 2
+    assert ran.stdout.count("[3, 3, 3, 2, 2] 2 []") == 2

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from harness.cards import calls, over_nccl
+from harness.cards import calls, options, over_nccl
 from harness.inputs import everyone, process_sets, total
 
 pytestmark = [pytest.mark.native, pytest.mark.min_ranks(2)]
@@ -24,6 +24,12 @@ def test_the_route_is_the_one_that_was_asked_for(hvd, fw):
     assert made == ({"allreduce": 1} if over_nccl() else {})
     assert result.device == fw.device
     fw.check(result, [total(hvd) / hvd.size()])
+
+
+@pytest.mark.frameworks("cuda-nccl")
+def test_nccls_stream_has_a_high_priority(hvd, fw):
+    hvd.allreduce(fw.tensor([1.0]))
+    assert options and all(each.is_high_priority_stream for each in options)
 
 
 def test_each_collective_is_one_call_even_for_uneven_shares(hvd, fw):
@@ -58,6 +64,12 @@ def test_what_nccl_would_get_wrong_is_staged(hvd, fw):
 
 def test_an_average_of_large_halves_does_not_overflow(hvd, fw):
     fw.check(hvd.allreduce(fw.tensor([60000], "float16")), [60000], rtol=1e-3)
+
+
+def test_an_average_of_halves_has_no_bias(hvd, fw):
+    """NCCL's own average would multiply by a third, which is 0.2% too large in bfloat16."""
+    own = fw.tensor([255 * (hvd.rank() == 0)], "bfloat16")
+    fw.check(hvd.allreduce(own), [255 / hvd.size()])
 
 
 def test_a_group_may_mix_the_card_and_the_host(hvd, fw):
@@ -105,7 +117,8 @@ def test_a_process_sets_communicator_ends_with_it(hvd, fw):
 
 def test_a_collective_refuses_to_be_captured_in_a_graph(hvd, fw):
     own = fw.tensor([1.0])
-    capturing = mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True)
-    with capturing, pytest.raises(ValueError, match="cannot be captured in a CUDA graph"):
-        hvd.allreduce(own)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        captured = own * 2
+        with pytest.raises(ValueError, match="cannot be captured in a CUDA graph"):
+            hvd.allreduce(captured)
     fw.check(hvd.allreduce(own), [1])
