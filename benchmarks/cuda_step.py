@@ -12,9 +12,11 @@ from timing import Work, compare_steps, start_hvd
 from torch import nn
 from torch_step import training, transformer
 
+import hvdbind.torch.distributed  # noqa: F401
 from harness.cards import REHEARSING, take_card
 
 WIDTH, BATCH = (64, (2, 8)) if REHEARSING else (512, (16, 128))
+BACKENDS = {"DDP": "gloo" if REHEARSING else "nccl", "DDP on hvdbind": "hvdbind"}
 PARAMETERS = 20 if REHEARSING else None  # of ResNet-50's
 
 
@@ -34,9 +36,9 @@ MODELS = {"resnet50": Gradients, "transformer": lambda: transformer(WIDTH)}
 
 def build(peer: str, hvd: ModuleType) -> tuple[Work, Work]:
     device = take_card(hvd.rank(), hvd.size())
-    if peer == "DDP":
-        start_torch_distributed("gloo" if REHEARSING else "nccl")
-        device = "cpu" if REHEARSING else device  # DDP's C++ cannot use the simulation
+    if backend := BACKENDS.get(peer):
+        start_torch_distributed(backend)
+        peer, device = "DDP", "cpu" if REHEARSING else device  # its C++ cannot use the simulation
     step, checksum = training(peer, hvd, MODELS[sys.argv[1]], (*BATCH, WIDTH), device)
     return lambda: (step(), torch.cuda.synchronize()), checksum
 

@@ -19,8 +19,10 @@ CPU_RANKS = 2 if REHEARSING else 8
 
 def on_cards(model: str) -> Table:
     settings = [f"{name}={value}" for name, value in VARIANTS["cuda-nccl"].items()]
-    job = Job(["env", *settings, *hvdrun()], [OURS, ALONE, "DDP"])
-    return Table("2 ranks, with the host waiting after each step", ["cuda_step.py", model], [job])
+    launcher = ["env", *settings, *hvdrun()]
+    # Apart, since nothing of ours overlaps beside a NCCL group of the program's own.
+    jobs = [Job(launcher, [OURS, ALONE, "DDP on hvdbind"]), Job(launcher, ["DDP"])]
+    return Table("2 ranks, with the host waiting after each step", ["cuda_step.py", model], jobs)
 
 
 def on_cpus() -> Table:

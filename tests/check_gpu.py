@@ -9,6 +9,11 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from harness import gpu_kit
+
+if __name__ == "__main__":
+    gpu_kit.use()
+
 import psutil
 import torch
 
@@ -27,6 +32,7 @@ class Check(NamedTuple):
     arguments: list[str]  # Python's
     needs_nccl: bool = False  # staged ops give the same values, so a pass alone proves too little
     has_figures: bool = False
+    is_vital: bool = False  # so that no later check can pass without it
 
 
 class Result(NamedTuple):
@@ -39,7 +45,9 @@ class Result(NamedTuple):
 
 def tests(title, route, *paths):
     options = ["-v", "--maxfail=5", "--framework", f"cuda-{route}", "--ranks", "2"]
-    return Check(title, ["-m", "pytest", *options, *paths], route == "nccl")
+    return Check(
+        title, ["-m", "pytest", "-p", "no:cacheprovider", *options, *paths], route == "nccl"
+    )
 
 
 def timings(title, table, needs_nccl=True):
@@ -51,14 +59,23 @@ ROUTES, STREAMS, FAULTS = (
     for subject in ("routes", "streams", "faults")
 )
 TRAINING = "tests/package/torch/test_optimizer_with_cuda.py"
+NOT_FINITE = "tests/package/training/test_finite_with_cuda.py"
+LOADING = f"""
+try:
+    import hvdbind._native
+except ImportError as error:
+    raise SystemExit(f"The compiled core does not load: {{error}}\\n" + {gpu_kit.REMEDY!r})
+"""
 OVER_NCCL = [f"{name}={value}" for name, value in VARIANTS["cuda-nccl"].items()]
 COUNTING = [*HVDRUN[1:], "-np", "2", *OVER_NCCL, sys.executable, "benchmarks/cuda_costs.py"]
 CHECKS = [
-    Check("The build", ["setup.py", "--quiet", "build_ext", "--inplace"]),
+    Check("The build", gpu_kit.BUILD, is_vital=True)
+    if gpu_kit.builds_here()
+    else Check("A core that was built elsewhere", ["-c", LOADING], is_vital=True),
     tests("Conformance, staged", "staged", "tests/conformance"),
     tests("Conformance over NCCL", "nccl", "tests/conformance"),
-    tests("Routes and streams over NCCL", "nccl", ROUTES, STREAMS),
-    tests("Training over NCCL", "nccl", TRAINING),
+    tests("Routes, streams and graph capture over NCCL", "nccl", ROUTES, STREAMS),
+    tests("Training over NCCL", "nccl", TRAINING, NOT_FINITE),
     tests("Streams and training, staged", "staged", ROUTES, STREAMS, TRAINING),
     tests("Deaths, stalls and exits", "nccl", FAULTS),
     Check("What a step adds", COUNTING, needs_nccl=True, has_figures=True),
@@ -101,6 +118,7 @@ def environment(counts):
     given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     return {
         "TEST_TIME_LIMIT": str(45 * PACE),
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # an image's plugins may not fit this pytest
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, [ROOT, TESTS, *given])),
         "NCCL_CALLS_FILE": str(counts),
@@ -111,7 +129,9 @@ def run_all(checks, total_seconds):
     deadline = time.monotonic() + total_seconds
     for index, check in enumerate(checks, 1):
         left = deadline - time.monotonic() - RESERVED_SECONDS * (len(checks) - index)
-        yield run(check, max(min(left, CHECK_SECONDS), 1))
+        yield (result := run(check, max(min(left, CHECK_SECONDS), 1)))
+        if result.failure and check.is_vital:
+            return
 
 
 def heading():
