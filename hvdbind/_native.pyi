@@ -149,13 +149,16 @@ class Engine:
     def await_callbacks(self) -> list[Callable[[], None]]:
         """Those of ops that have ended. It returns none only once this rank has left."""
 
-    def sweep(self) -> None:
-        """Frees the ops that have ended since their handles were dropped."""
+    def sweep(self) -> list[Callable[[], None]]:
+        """Frees ops whose handles were dropped. Returns the callbacks of those that are overdue."""
 
     def publish(self, note: str, /) -> None:
         """Sends a note to all ranks, which all read theirs in one order."""
 
     def await_notes(self, timeout: float, /) -> list[str]: ...
+    def expect_notes(self, begins: bool, /) -> None:
+        """In between, notes are read at once, where an idle rank would leave them for a moment."""
+
     def survey(self) -> Survey: ...
     def waiters(self) -> list[Waiter]: ...
     def declare_waiting(self, site: str, title: str, op: int, /) -> None:
@@ -207,6 +210,7 @@ class Handle:
     def wait(self) -> list[Any]:
         """If an exception ends the wait for a blocking op, it is abandoned. A recv goes on."""
 
+    def limit(self, seconds: float, /) -> None: ...
     def when_done(self, callback: Callable[[], None], /) -> None: ...
     def is_flagged(self) -> bool: ...
     def last_rank(self) -> int:

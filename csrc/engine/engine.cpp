@@ -345,6 +345,11 @@ void Engine::await_notes(double timeout) {
     notes_bell_.await([this] { return has_notes_ || has_left_; }, timeout);
 }
 
+void Engine::expect_notes(bool begins) {
+    expecting_notes_ += begins ? 1 : -1;
+    if (begins) draw_attention();
+}
+
 Survey Engine::survey() const {
     const std::lock_guard lock(mutex_);
     return survey_;

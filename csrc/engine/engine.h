@@ -93,6 +93,9 @@ class Engine final : private Patience {
     // Waits until there are notes, or this rank has left the job.
     void await_notes(double timeout);
 
+    // In between, notes are read at once. An idle rank would leave them until its next tick.
+    void expect_notes(bool begins);
+
     Survey survey() const;
     Departures departures() const;
 
@@ -125,7 +128,9 @@ class Engine final : private Patience {
     bool is_reached(const Goal& goal) const;
     bool wait_for_goal(const Goal& goal, bool is_first_try);
     void drive_to_goal(double deadline, bool spin);
-    bool has_work() const { return !ops_.is_idle() || ops_.has_news() || has_backlog_; }
+    bool has_work() const {
+        return !ops_.is_idle() || ops_.has_news() || has_backlog_ || expecting_notes_ != 0;
+    }
     void rouse_background(bool at_once);
     void draw_attention();
 
@@ -159,6 +164,7 @@ class Engine final : private Patience {
 
     std::atomic<std::thread::id> driver_{};
     std::atomic<int> waiters_{0};
+    std::atomic<int> expecting_notes_{0};
     Bell progress_;  // rung when ops have ended, or the driver has stopped
     Bell callbacks_;
     Bell notes_bell_;

@@ -170,15 +170,22 @@ void EngineOwner::retire(std::unique_ptr<Operation> operation) {
 Ref EngineOwner::sweep(Arguments /*arguments*/) {
     for (std::unique_ptr<Operation>& operation : std::exchange(unended_, {}))
         retire(std::move(operation));
-    return none();
+    std::vector<Ref> overdue;
+    for (auto& [op, callbacks] : callbacks_)
+        if (Object<Handle>::of(callbacks.handle)->is_overdue())
+            for (Ref& function : std::exchange(callbacks.functions, {}))
+                overdue.push_back(std::move(function));
+    return list(overdue, [](const Ref& function) { return function; });
 }
 
-void EngineOwner::wait(const Op& op) {
+void EngineOwner::wait(Operation& operation) {
+    const Op& op = operation.op;
     const auto check_signals = [] {
         if (or_sleep_for_ever(PyErr_CheckSignals) != 0) throw Raised();
     };
     const Engine::Interruption interruption = [&] {
         if (syscall(SYS_gettid) == getpid()) call_back(check_signals);  // no other thread gets any
+        if (operation.is_overdue()) call_back([&] { operation.time_out(); });
     };
     waiters_.push_back({this_thread(), &op});
     core_->recorder().note(Activity::waiting, false, op);
@@ -189,6 +196,7 @@ void EngineOwner::wait(const Op& op) {
         }));
     });
     for (bool is_first_try = true;; is_first_try = false) {
+        if (operation.is_overdue()) operation.time_out();
         bool has_ended = false;
         try {
             has_ended = without_gil([&] { return core_->wait(op, is_first_try, interruption); });
@@ -228,6 +236,10 @@ Ref EngineOwner::await_notes(Arguments arguments) {
     const double timeout = to_real(arguments[0]);
     without_gil([&] { return core_->await_notes(timeout), 0; });
     return list(core_->take_notes(), text);
+}
+
+Ref EngineOwner::expect_notes(Arguments arguments) {
+    return core_->expect_notes(is_true(arguments[0])), none();
 }
 
 Ref EngineOwner::publish(Arguments arguments) {
@@ -342,6 +354,7 @@ void add_engine(PyObject* module) {
                               define<&EngineOwner::run>("run"),
                               define<&EngineOwner::await_callbacks>("await_callbacks"),
                               define<&EngineOwner::await_notes>("await_notes"),
+                              define<&EngineOwner::expect_notes>("expect_notes"),
                               define<&EngineOwner::publish>("publish"),
                               define<&EngineOwner::survey>("survey"),
                               define<&EngineOwner::waiters>("waiters"),

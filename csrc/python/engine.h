@@ -58,8 +58,9 @@ class EngineOwner {
     // Frees an operation that nobody wants any more, as soon as the core is done with it.
     void retire(std::unique_ptr<Operation> operation);
 
-    // Lets go of the GIL until the op has ended, and raises what a signal's handler does.
-    void wait(const Op& op);
+    // Lets go of the GIL until the op has ended. It raises what a signal's handler does, and when
+    // the op's time is up.
+    void wait(Operation& operation);
 
     // `handle` keeps the op alive.
     void when_done(Op& op, Ref handle, Ref callback);
@@ -67,6 +68,7 @@ class EngineOwner {
     Ref run(Arguments arguments);
     Ref await_callbacks(Arguments arguments);
     Ref await_notes(Arguments arguments);
+    Ref expect_notes(Arguments arguments);
     Ref publish(Arguments arguments);
     Ref survey(Arguments arguments);
     Ref waiters(Arguments arguments);

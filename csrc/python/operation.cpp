@@ -147,7 +147,8 @@ void Operation::begin(Ref new_plan) {
     plan_ = std::move(new_plan);
     op.reset(plan().core);
     expected_ = plan().expected;
-    is_submitted_ = is_read_ = is_abandoned_ = false;
+    is_submitted_ = is_read_ = is_abandoned_ = has_timed_out_ = false;
+    deadline_.store(0, std::memory_order_relaxed);
     may_have_moved_ = true;
 }
 
@@ -344,19 +345,37 @@ Ref Operation::wait() {
         if (is_read_ && op.is_blocking && results_ == nullptr) use_the_wait();
         if (!engine.core().hurry(op, true)) {
             hold_storages();
-            engine.wait(op);
+            engine.wait(*this);
         }
     } catch (const Raised&) {
         const bool can_resume =
             op.plan->kind == Kind::send && op.plan->has_result && !op.plan->in_place;
-        if (!op.is_blocking || can_resume) throw;  // so that no message is lost
+        if (!has_timed_out_ && (!op.is_blocking || can_resume)) throw;  // so no message is lost
         const Caught caught;
         abandon();
         caught.raise_again();
     }
     engine.core().note_end_seen();
+    if (has_timed_out_ && is_abandoned_) time_out();
     if (op.fault) engine.raise_from("failed", to_python(Label(op)), to_python(*op.fault));
     return collect();
+}
+
+void Operation::limit(double seconds) {
+    limit_seconds_ = seconds;
+    deadline_.store(running_seconds() + seconds, std::memory_order_relaxed);
+}
+
+bool Operation::is_overdue() const {
+    const double deadline = deadline_.load(std::memory_order_relaxed);
+    return deadline != 0 && !op.has_ended() && running_seconds() > deadline;
+}
+
+void Operation::time_out() {
+    has_timed_out_ = true;
+    EngineOwner& engine = plan().engine;
+    engine.raise_from("timed_out", to_python(Label(op)), real(limit_seconds_),
+                      to_python(engine.core().survey()));
 }
 
 void Operation::abandon() {
@@ -513,6 +532,7 @@ void add_operations(PyObject* module) {
                      {
                          define<&Handle::poll>("poll"),
                          define<&Handle::wait>("wait"),
+                         define<&Handle::limit>("limit"),
                          define<&Handle::when_done>("when_done"),
                          define<&Handle::is_flagged>("is_flagged"),
                          define<&Handle::last_rank>("last_rank"),

@@ -57,6 +57,11 @@ class Operation {
     bool poll();
     Ref wait();
 
+    // Once that time has passed, a wait abandons the op and raises. Every later one raises too.
+    void limit(double seconds);
+    bool is_overdue() const;  // needs no GIL
+    [[noreturn]] void time_out();
+
     bool is_in_flight() const { return is_submitted_ && !op.has_ended(); }
     PlanOwner& plan() const { return Object<PlanOwner>::of(plan_); }
     void submit();
@@ -98,6 +103,9 @@ class Operation {
     std::shared_ptr<const Expectation> expected_;
     Ref staging_;  // which the op's assistant calls
     Ref results_;
+    double limit_seconds_ = 0;
+    std::atomic<double> deadline_{0};  // 0 for none
+    bool has_timed_out_ = false;
     bool is_submitted_ = false;
     bool is_abandoned_ = false;
     bool is_read_ = false;        // by the torch reader
@@ -115,6 +123,7 @@ class Handle {
 
     Ref poll(Arguments /*arguments*/) { return boolean(operation_->poll()); }
     Ref wait(Arguments /*arguments*/) { return operation_->wait(); }
+    Ref limit(Arguments arguments) { return operation_->limit(to_real(arguments[0])), none(); }
     Ref when_done(Arguments arguments);
     Ref is_flagged(Arguments /*arguments*/) const { return boolean((ended().flags & MARKED) != 0); }
     Ref last_rank(Arguments /*arguments*/) const { return number(ended().last_rank); }

@@ -70,8 +70,23 @@ def pass_alias_on() -> None:
     os.environ["PYTHONPATH"] = with_alias(os.environ)["PYTHONPATH"]
 
 
+_given_launch: Launch | None = None
+
+
+def give_launch(given: Launch | None) -> None:
+    """For a process whose program says where it stands. No child that it spawns inherits that."""
+    global _given_launch
+    _given_launch = given
+
+
+def torch_place() -> tuple[int, int]:
+    """The rank and the size that torch would read from its variables, with -1 for one not set."""
+    rank, size = (os.environ.get(name, "").strip() or -1 for name in ("RANK", "WORLD_SIZE"))
+    return int(rank), int(size)
+
+
 def launch() -> Launch:
-    return recognise(os.environ, ancestor_environments, is_under_srun_prompt)
+    return _given_launch or recognise(os.environ, ancestor_environments, is_under_srun_prompt)
 
 
 def checked_launch() -> Launch:

@@ -36,7 +36,7 @@ except ImportError as error:
         "Or use MPI instead: pip install mpi4py mpich, then hvdrun --mpi."
     ) from None
 
-__all__ = ["dist", "share", "torch"]
+__all__ = ["dist", "meet_at", "share", "torch"]
 
 POLL_SECONDS = 0.01
 _NOTHING, _TAKEN = b"-", b"taken"
@@ -46,12 +46,22 @@ dist: Any = torch.distributed
 _answered_in: dict[str, int] = {}  # by token, the last round in which this process got its answer
 
 
+_given_store: Any = None
+
+
+def meet_at(store: Any) -> None:
+    """For a job that the program has formed with a store of its own."""
+    global _given_store
+    _given_store = store
+    _answered_in.clear()
+
+
 def share(group: Group, rendezvous: ExitStack, value: bytes) -> bytes:
     """Returns rank 0's value. Rank 0 goes on answering until `rendezvous` is closed."""
     if group.size == 1:
         return value
     with _explaining_failure():
-        store = dist.PrefixStore(f"hvdbind {group.token}", _store())
+        store = dist.PrefixStore(f"hvdbind {group.token}", _given_store or _store())
         if group.rank:
             return _ask(store, group)
         current = _round(store, store.add("rounds", 1))

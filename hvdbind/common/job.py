@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable
-from typing import Callable
+from typing import Any, Callable, TypeVar, cast
 
 from hvdbind import _native
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.launch import ALONE
 from hvdbind.contract.engine import Engine, Handle, Members
 from hvdbind.contract.errors import HorovodInternalError
+
+T = TypeVar("T")
 
 MOST_PLANS = 1024
 MOST_PLANNED_TENSORS = 1 << 16
@@ -28,7 +30,14 @@ class Job:
         self.inherited = False  # true in a rank's child process, which must leave the engine alone
         self.epoch = 0  # the number of joins so far
         self._names: dict[Hashable, _native.Names] = {}
+        self._singletons: dict[type, Any] = {}
         self._began_alone = self.place.size == 1 and settings.launch() == ALONE
+
+    def one(self, kind: type[T], *arguments: Any) -> T:
+        """The object of that class that lasts as long as this job. It is made on first use."""
+        if kind not in self._singletons:
+            self._singletons[kind] = kind(*arguments)
+        return cast(T, self._singletons[kind])
 
     def check_launch(self) -> None:
         """For a repeated `init()`. Some launchers import a program before they give it a rank."""

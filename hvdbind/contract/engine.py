@@ -80,10 +80,26 @@ class NotifyingHandle(Handle, Protocol):
     def when_done(self, callback: Callable[[], None]) -> None:
         """Calls back once, from any thread. The callback must not wait for another op."""
 
+    def limit(self, seconds: float) -> None:
+        """If the op has not ended by then, its callbacks are called and a wait abandons it."""
+
 
 class FlaggedHandle(Handle, Protocol):
     def is_flagged(self) -> bool:
         """After `wait`: whether any member's flag was true."""
+
+
+class Bulletin(Protocol):
+    """The native engine's notes, which any rank publishes and all of them read in one order."""
+
+    def publish(self, topic: str, content: Any) -> None:
+        """The content must be fit for JSON."""
+
+    def subscribe(self, topic: str, hear: Callable[[Any], None]) -> None:
+        """`hear` gets each note from the job's start, one at a time. It must not wait."""
+
+    def wait_for(self, condition: Callable[[], object], title: str, seconds: float) -> None:
+        """For one that a note brings about. It is reported like a stall, and raises at a limit."""
 
 
 class Engine(Protocol):
@@ -91,6 +107,9 @@ class Engine(Protocol):
     place: Place
     in_shared_memory: bool  # so that communicating takes a core, and never waits for a network
     secret: str  # that only the job's ranks know. Empty if it has none, as in shared memory
+
+    @property
+    def bulletin(self) -> Bulletin: ...
 
     def start(
         self, submission: Submission, blocking: bool, keep: Callable[[Any], None] | None

@@ -29,20 +29,26 @@ def sparse_allreduce_async(
         raise ValueError("sparse_allreduce_async takes a sparse COO tensor. Use allreduce_async.")
     if op not in SPARSE_OPS:
         raise ValueError(f"Sparse tensors take Average or Sum, not {OP_NAMES.get(op, op)}.")
-    entries = tensor.detach()
-    check_reduction(ALLREDUCE, [TORCH.describe(entries._values(), False)], op, 1.0, 1.0)
-    # No rows, but this makes a difference in size an error like any other mismatch.
-    size_check = entries._values().new_empty(0, *tensor.shape)
-    parts = [entries._indices().t(), entries._values(), size_check]
-    handle = start(TORCH, Call(ALLGATHER, name, process_set), parts)
+    check_reduction(ALLREDUCE, [TORCH.describe(tensor.detach()._values(), False)], op, 1.0, 1.0)
+    handle = start(TORCH, Call(ALLGATHER, name, process_set), entries_of(tensor))
     divisor = len(own_members(process_set).ranks)
 
     def result() -> Tensor:
-        indices, values, _ = handle.wait()
-        summed = _assemble(indices.t(), values, tensor.shape)
+        summed = sum_of(handle.wait())
         return _divide(summed, divisor) if op == Average else summed
 
     return result
+
+
+def entries_of(tensor: Tensor) -> list[Tensor]:
+    """For an allgather. The last has no rows, and makes a difference in size a mismatch."""
+    indices, values = tensor.detach()._indices(), tensor.detach()._values()
+    return [indices.t(), values, values.new_empty(0, *tensor.shape)]
+
+
+def sum_of(gathered: list[Tensor]) -> Tensor:
+    indices, values, no_rows = gathered
+    return _assemble(indices.t(), values, no_rows.shape[1:])
 
 
 def _divide(summed: Tensor, divisor: int) -> Tensor:

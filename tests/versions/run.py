@@ -53,6 +53,7 @@ def hvdrun(row, package, folder, *arguments):
     with _building:
         python = row.environment.build()
         paths = [package, row.layer.build(python)] if row.layer else [package]
+    paths.append(ROOT / "tests")
     variables = {**os.environ, **dict(row.variables), "PYTHONPATH": ":".join(map(str, paths))}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or every import would compile a framework
     launcher = [python, "-m", "hvdbind.runner", "-np", "2", "--start-timeout", str(TIME_LIMIT)]

@@ -4,6 +4,7 @@ import importlib.util
 
 import checks
 import torch
+import use_torch_distributed
 from outcomes import BREAKS_GRAPH, IN_GRAPH, Outcome
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -124,6 +125,7 @@ def check():
     check_training(lambda step: step)
     check_checkpoint_after_a_broadcast()
     check_torchs_sync_batch_norm()
+    use_torch_distributed.check()
     whole = takes_collectives()
     check_collectives(own, whole)
     check_handles(number)

@@ -9,7 +9,7 @@ from typing import Any
 
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.launch import Launch
-from hvdbind.contract.engine import UNREGISTERED, Handle, Members, Place, Submission
+from hvdbind.contract.engine import UNREGISTERED, Bulletin, Handle, Members, Place, Submission
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.engines.horovod import directed, library
 
@@ -35,6 +35,10 @@ class HorovodEngine:
         self._sets = {s.process_set_id: s for s in (horovod.global_process_set, *initial)}
         basics = horovod.mpi_ops._basics  # the one place where MXNet's module has all of these
         self.place = Place(*(getattr(basics, field)() for field in Place._fields))
+
+    @property
+    def bulletin(self) -> Bulletin:
+        raise HorovodInternalError("torch.distributed needs the native engine. Use hvdrun.")
 
     def start(self, submission: Submission, blocking: bool, keep: object) -> Handle:
         """Horovod has a cache of its own, so each op is passed on whole, and there is no plan."""

@@ -16,6 +16,7 @@ from hvdbind.bootstrap.launch import Launch
 from hvdbind.contract.engine import Members, Submission
 from hvdbind.contract.framework import Framework, Tensor, UnscheduledFramework
 from hvdbind.contract.ops import CHANGE_SETS, JOIN
+from hvdbind.engines.native.bulletin import Bulletin
 from hvdbind.engines.native.connection import connect
 from hvdbind.engines.native.plans import Description
 from hvdbind.engines.native.recording import Recorder
@@ -62,6 +63,7 @@ class NativeEngine:
             connection.network.carrier.on_departure(self._core.report_gone)
         self._recorder = Recorder(self._core, rank, self._wording)
         self._inspector = StallInspector(self._core, rank, limits, runs_by_itself)
+        self.bulletin = Bulletin(self._core, rank, limits)
         self._job = launch.job if launch.agent else None  # which outlasts an elastic job's resets
         self._router: Router | None = None
         self._router_lock = threading.Lock()  # a backward pass has a thread for each card
@@ -191,11 +193,7 @@ class NativeEngine:
 
     def _call_back(self) -> None:
         while callbacks := self._core.await_callbacks():
-            while callbacks:
-                try:
-                    callbacks.pop(0)()
-                except Exception:
-                    logging.getLogger("hvdbind").exception("hvdbind: an op's callback has failed.")
+            _call_each(callbacks)
 
     def _watch(self) -> None:
         """Does all that needs Python and no op's speed, until this rank has left the job."""
@@ -206,7 +204,8 @@ class NativeEngine:
                 for note in self._core.await_notes(TICK_SECONDS):
                     self._inspector.hear(note)
                     self._recorder.hear(note)
-                self._core.sweep()
+                    self.bulletin.hear(note)
+                _call_each(self._core.sweep())
                 self._recorder.flush()
                 if not has_left:
                     self._connection.check()
@@ -215,6 +214,15 @@ class NativeEngine:
                 self._core.drop_out(self._wording.dropped_out(self._wording.cause(error)))
         self._threads[0].join()
         self._connection.close()
+
+
+def _call_each(callbacks: list[Callable[[], None]]) -> None:
+    """It empties the list, which would keep their tensors."""
+    while callbacks:
+        try:
+            callbacks.pop(0)()
+        except Exception:
+            logging.getLogger("hvdbind").exception("hvdbind: an op's callback has failed.")
 
 
 class _InOrder:

@@ -11,7 +11,7 @@ from hvdbind.control.links import DEAD_LINK
 from hvdbind.engines.native.plans import ANY_ROWS, Signature
 
 if TYPE_CHECKING:
-    from hvdbind._native import Fault, Label
+    from hvdbind._native import Fault, Label, Survey
 
 DIED = "has died or dropped out"
 SHUT_DOWN = "Horovod has been shut down."
@@ -49,6 +49,12 @@ class Wording:
             "Wait for it first, or give this op another name."
         )
 
+    def timed_out(self, label: Label, seconds: float, survey: Survey) -> HorovodInternalError:
+        op = title(label)
+        missing = (name_mask(each.missing) for each in survey.unmatched if title(each.label) == op)
+        slow = f"rank {survey.transfer.slow_rank}" if survey.transfer else "another rank"
+        return HorovodInternalError(timed_out(op, seconds, next(missing, slow)))
+
     def undeliverable(self, label: Label, cause: ValueError) -> HorovodInternalError:
         return HorovodInternalError(undeliverable(title(label), cause))
 
@@ -70,6 +76,10 @@ def title(label: Label, kind: str = "") -> str:
 
 def needs_rank(op: str, rank: int, how: str = DIED) -> str:
     return f"{op} needs rank {rank}, which {how}."
+
+
+def timed_out(op: str, seconds: float, awaited: str) -> str:
+    return f"{op} has timed out after {seconds:g} s, waiting for {awaited}."
 
 
 def resized(op: str, detail: str = "") -> str:
@@ -100,8 +110,8 @@ def _of_an_op(label: Label, fault: Fault, op: str = "") -> str | None:
         return f"{op} failed on rank {fault.rank}: {fault.text}"
     if cause == "interrupted":
         return (
-            f"{op} was interrupted on rank {fault.rank}, by Ctrl-C or by the exception of a "
-            "signal handler. It has had no effect."
+            f"{op} was interrupted on rank {fault.rank}, by Ctrl-C, by the exception of a "
+            "signal handler or by its timeout. It has had no effect."
         )
     if cause == "joined":
         return (

@@ -1,221 +1,181 @@
-"""torch's ProcessGroup over the engine. It takes ranks within the group; the engine's are global.
+"""What torch asks of a ProcessGroup besides its ops, and how an op gets to the engine.
 
 A group is no process set, since only its members hear of it. Ops match by its name and a count.
+torch gives ranks within the group, in any order. The engine's are global, and ascending.
 """
 
 from __future__ import annotations
 
+import itertools
+import traceback
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from hvdbind import _native
+from hvdbind.bootstrap import settings
 from hvdbind.common import job
 from hvdbind.common.collectives import Call, Channel, start
+from hvdbind.common.extension import parse_version
 from hvdbind.common.process_sets import ProcessSet
-from hvdbind.contract import ops
-from hvdbind.contract.engine import RESULT_ROWS, UNREGISTERED, Members
+from hvdbind.common.validation import RefusedArgument
+from hvdbind.contract.engine import UNREGISTERED, Members, NotifyingHandle
+from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.framework import Framework
-from hvdbind.torch import dynamo
 from hvdbind.torch.adapter import TORCH
-from hvdbind.torch.distributed.work import (
-    Into,
-    Store,
-    Work,
-    check_received,
-    dist,
-    fill,
-    fill_parts,
-    is_part,
-)
+from hvdbind.torch.distributed import series, store
+from hvdbind.torch.distributed.latecomers import Arrival
+from hvdbind.torch.distributed.outputs import fill
+from hvdbind.torch.distributed.work import Batch, Finish, Origin, Work, c10d, dist, seconds_in
 
 BACKEND = "hvdbind"
 DEVICES = ["cpu", "cuda"]
 WORKS_KEPT = 64
 
-_OPS = {
-    "SUM": ops.Sum,
-    "PREMUL_SUM": ops.Sum,
-    "AVG": ops.Average,
-    "MIN": ops.Min,
-    "MAX": ops.Max,
-    "PRODUCT": ops.Product,
-}
-_ALLGATHER = Call(ops.ALLGATHER, same_shapes=True)
-_MESSAGE = Call(ops.SEND, same_shapes=True)
-
+T = TypeVar("T")
 Tensors = Sequence[Tensor]
-Lists = Sequence[list[Tensor]]
+
+_DROPS_WORKS = parse_version(torch.__version__) < parse_version("2.7")
 
 
-def _reduction(kind: str, options: Any) -> Call:
-    name = options.reduceOp.op.name if options else "SUM"
-    if name not in _OPS:
-        raise ValueError(f"The hvdbind backend has no ReduceOp.{name}, only {', '.join(_OPS)}.")
-    factor = float(options.reduceOp.__getstate__()[1]) if name == "PREMUL_SUM" else 1.0
-    return Call(kind, op=_OPS[name], prescale=factor)
+class World:
+    """What the groups of one job have in common."""
+
+    def __init__(self) -> None:
+        self.default_groups = 0  # so far. Each numbers its groups anew.
+        self.arrival: Arrival | None = None
+        store.replica()  # which must hear all that the other ranks store
+
+    @classmethod
+    def current(cls) -> World:
+        return job.connected().one(cls)
+
+    def begin_default_group(self) -> None:
+        self.default_groups += 1
+        if settings.is_elastic() and not self.arrival:
+            self.arrival = Arrival()
 
 
-class ProcessGroup(dist.ProcessGroup):
-    def __init__(self, ranks: tuple[int, ...], name: str) -> None:
-        if list(ranks) != sorted(ranks):
-            raise ValueError(f"The hvdbind backend needs a group's ranks in order, not {ranks}.")
-        self._job = job.connected()
-        super().__init__(ranks.index(self._job.place.rank), len(ranks))
-        self._ranks, self._name, self._description = ranks, name, ""
-        self._channels: dict[str, Channel] = {}  # for messages, by their route
+class Group(dist.ProcessGroup):
+    def __init__(self, ranks: Iterable[int], name: str, timeout: timedelta) -> None:
+        self._name, self._description = name, ""
+        self._batch: Batch | None = None
+        # torch may hold only the C++ half of a work, which would wait for ever without ours.
         self._kept: deque[Work] = deque(maxlen=WORKS_KEPT)
-        self._unfilled: set[Work] = set()
+        self._lent: list[Work] = []
+        self.set_timeout(timeout)
+        self.enter_job(ranks)
+        super().__init__(self._rank, self._size)
 
-    def _collectives(self) -> Channel:
-        """It is made at the first op, by when torch has set the group's name."""
-        if "" not in self._channels:
-            names = _native.Names(f"group {self._name}, op ", "")
-            self._channels.setdefault("", Channel(Members(UNREGISTERED, self._ranks), names))
-        return self._channels[""]
+    def enter_job(self, ranks: Iterable[int]) -> None:
+        self._job, world = job.connected(), World.current()
+        self.ranks = tuple(ranks)
+        self._rank, self._size = self.ranks.index(self._job.place.rank), len(self.ranks)
+        self._order = sorted(range(self._size), key=self.ranks.__getitem__)
+        self._is_ascending = self._order == sorted(self._order)
+        self._arrival = world.arrival
+        again = f" of init {world.default_groups}" * (world.default_groups > 1)
+        self._title = f"group {self._name}{again}"
+        names = _native.Names(f"{self._title}, op ", f" in {self._title}")
+        self._channel = Channel(Members(UNREGISTERED, tuple(sorted(self.ranks))), names)
+        self._numbers = itertools.count()
+        self._unfinished: set[Work] = set()
 
-    def _between(self, source: int, dest: int, tag: int) -> Channel:
-        if source == dest:
-            raise ValueError(f"Rank {source} cannot send to itself.")
-        route = f"from rank {source} to rank {dest} in group {self._name}, tag {tag}"
-        if route not in self._channels:
-            names = _native.Names(f"{route}, number ", "")
-            self._channels.setdefault(route, Channel.between(source, dest, names))
-        return self._channels[route]
+    def is_outdated(self) -> bool:
+        return job.running is not self._job
+
+    def _check_job(self) -> None:
+        if job.in_order() is not self._job:
+            raise RuntimeError(
+                "This group is from before the job formed anew. Make it again after hvd.init(), "
+                "and in an elastic job within the function that hvd.elastic.run wraps."
+            )
+        if self._arrival:
+            self._arrival.check_in_step()
+
+    def _require(self, condition: object, message: str) -> None:
+        """For a collective's arguments. The peers' op must fail too, and not meet our next one."""
+        if not condition:
+            error = RefusedArgument(message)
+            if not series.running.series:
+                next(self._numbers)
+                self._channel.refuse(self._channel.names.take(None), error)
+            raise error
+
+    def _in_engine_order(self, parts: Sequence[T]) -> list[T]:
+        message = f"The list has {len(parts)} entries, and the group {self._size} ranks."
+        self._require(len(parts) == self._size, message)
+        return [parts[member] for member in self._order]
 
     def _start(
         self, call: Call, options: Any, inputs: Tensors, outputs: Tensors,
-        store: Store | None = None, framework: Framework = TORCH, channel: Channel | None = None,
+        finish: Finish | None = None, framework: Framework = TORCH, in_place: bool = False,
     ) -> Work:  # fmt: skip
-        """With no `store` the op works in place, which autograd must not see."""
-        if job.in_order() is not self._job:
-            raise RuntimeError("This group is from before hvd.shutdown(). Make it anew.")
-        blocking, data = not getattr(options, "asyncOp", True), [tensor.data for tensor in inputs]
-        call = call._replace(process_set=cast(ProcessSet, channel or self._collectives()))
-        handle = start(framework, call, data, not store, blocking)
-        work = Work(handle, outputs, store)
+        """For a collective. In place, `inputs` stand for the `outputs`, as views or as copies."""
+        self._check_job()
+        name, op = None, cast(object, None)
+        if not (callback := series.running.series):
+            op = next(self._numbers)
+        elif callback.job is self._job:
+            op = name = f"callback's op {callback.take(self._name)}"
+        else:
+            raise HorovodInternalError("This callback follows an op from before a reset.")
+        call = call._replace(name=name, process_set=cast(ProcessSet, self._channel))
+        blocking = not getattr(options, "asyncOp", True)
+        handle = start(framework, call, inputs, in_place, blocking)
+        timeout = getattr(options, "timeout", None)
+        is_given = timeout and timeout > timedelta(0)  # torch's own default is negative
+        cast(NotifyingHandle, handle).limit(timeout.total_seconds() if is_given else self._seconds)
+        if in_place:
+            finish = self._copying_back(outputs)
+        work = self._work(cast(NotifyingHandle, handle), outputs, finish, op)
         if blocking:
             work.wait()
-        elif store and call.kind != ops.SEND:
-            work.stay_in(self._unfilled)
+        elif finish:
+            work.finish_unasked(self._unfinished)
         return work
 
-    def _fill(
-        self, call: Call, options: Any, inputs: Tensors, outputs: Tensors, to_spare: Tensors
-    ) -> Work:
-        store, adapter = partial(fill, outputs), Into(outputs, to_spare)
-        return self._start(call, options, inputs, outputs, store, adapter)
+    def _copying_back(self, outputs: Tensors) -> Finish | None:
+        are_views = all(output.is_contiguous() for output in outputs)
+        return None if are_views else partial(fill, outputs)
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        work = self._start(_reduction(ops.ALLREDUCE, opts), opts, tensors, tensors)
-        # DDP's join hands such a work to C++, whose half of it would wait for ever without ours.
-        if getattr(opts, "asyncOp", True) and tensors[0].numel() == 1:
-            self._kept.append(work)
+    def _work(
+        self, handle: NotifyingHandle, outputs: Tensors, finish: Finish | None, op: object
+    ) -> Work:
+        work = Work(handle, outputs, finish, Origin(op, self._job))
+        if self._batch:
+            self._batch.works.append(work)
+        if _DROPS_WORKS and not _is_called_from_python():
+            self._kept.extend(lent for lent in self._lent if lent.is_claimed)
+            self._lent = [work, *(lent for lent in self._lent if not lent.is_claimed)]
         return work
-
-    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
-        call = Call(ops.BROADCAST, root_rank=self._ranks[opts.rootRank])
-        return self._start(call, opts, tensors, tensors)
-
-    def barrier(self, opts: Any = None) -> Work:
-        """As with Gloo, the earlier collectives have their results afterwards, awaited or not."""
-        earlier = list(self._unfilled)
-
-        def fill_earlier(_: object) -> None:
-            for work in earlier:
-                work.wait()
-
-        return self._start(Call(ops.BARRIER), opts, [], [], fill_earlier)
-
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        call = _reduction(ops.REDUCE, opts)._replace(root_rank=self._ranks[opts.rootRank])
-        store = partial(fill, tensors if opts.rootRank == self.rank() else [])
-        return self._start(call, opts, tensors, tensors, store)
-
-    def allgather(self, outputs: Lists, inputs: Tensors, opts: Any = None) -> Work:
-        (parts,), (own,) = outputs, inputs
-        if len({part.shape for part in parts}) > 1:
-            return self.alltoall(parts, [own] * self.size(), opts)
-        rows, store = [torch.atleast_1d(own)], partial(fill_parts, parts)
-        return self._start(_ALLGATHER, opts, rows, parts, store)
-
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [input], opts)
-
-    def all_gather_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
-        rows = list(map(torch.atleast_1d, inputs))
-        to_spare = [
-            own for own, whole in zip(rows, outputs) if not is_part(own, whole, self.rank())
-        ]
-        return self._fill(_ALLGATHER, opts, rows, outputs, to_spare)
-
-    def reduce_scatter(self, outputs: Tensors, inputs: Lists, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced(outputs, list(map(torch.stack, inputs)), opts)
-
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
-
-    def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
-        rows = [tensor.reshape(-1) if len(tensor) % self.size() else tensor for tensor in inputs]
-        return self._fill(_reduction(ops.REDUCESCATTER, opts), opts, rows, outputs, rows)
-
-    def gather(self, outputs: Lists, inputs: Tensors, opts: Any) -> Work:
-        parts, root = outputs[0] if outputs else [], self._ranks[opts.rootRank]
-        call, store = Call(ops.GATHER, root_rank=root), partial(fill_parts, parts)
-        return self._start(call, opts, [inputs[0][None]], parts, store)
-
-    def scatter(self, outputs: Tensors, inputs: Lists, opts: Any) -> Work:
-        rows = [torch.stack(inputs[0])] if opts.rootRank == self.rank() else []
-        call = Call(ops.SCATTER, root_rank=self._ranks[opts.rootRank])
-        return self._start(call, opts, rows, outputs, partial(fill, outputs))
-
-    def all_to_all_single(
-        self, output: Tensor, input: Tensor, received: Sequence[int], sent: Sequence[int],
-        opts: Any = None,
-    ) -> Work:  # fmt: skip
-        def store(results: list[Tensor]) -> None:
-            check_received(received or [len(output) // self.size()] * self.size(), results[1])
-            fill([output], results)
-
-        call = Call(ops.ALLTOALL, splits=sent, hints={RESULT_ROWS: len(output)})
-        adapter = Into([output], [input])
-        return self._start(call, opts, [input], [output], store, adapter)
-
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        def store(results: list[Tensor]) -> None:
-            check_received(expected, results[1])
-            fill(outputs, torch.split(results[0], expected))
-
-        sent, expected = (list(map(torch.numel, side)) for side in (inputs, outputs))
-        flat = torch.cat([tensor.reshape(-1) for tensor in inputs])
-        call = Call(ops.ALLTOALL, splits=sent, hints={RESULT_ROWS: sum(expected)})
-        return self._start(call, opts, [flat], outputs, store)
-
-    def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        channel = self._between(self._job.place.rank, self._ranks[peer], tag)
-        return self._start(_MESSAGE, None, tensors, tensors, partial(fill, []), channel=channel)
-
-    def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        channel = self._between(self._ranks[peer], self._job.place.rank, tag)
-        return self._start(_MESSAGE, None, tensors, tensors, channel=channel)
-
-    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        raise NotImplementedError("The hvdbind backend must know who sends. Give recv its src.")
-
-    allreduce_coalesced = allreduce
 
     # torch's own class would ask its backend for the rest, and this one has none below it.
 
-    def getBackendName(self) -> str:
+    supports_splitting = supports_coalescing = supports_shrinking = supports_time_estimate = False
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
+    def name(self) -> str:
         return BACKEND
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._seconds = seconds_in(timeout)
+
+    def _get_backend(self, device: torch.device) -> Group:
+        return self
+
+    def get_group_store(self) -> Any:
+        return c10d._world.pg_map[self][1]
 
     def getGroupName(self) -> str:
         return self._name
@@ -233,5 +193,21 @@ class ProcessGroup(dist.ProcessGroup):
     def _device_types(self) -> list[torch.device]:
         return list(map(torch.device, DEVICES))
 
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._batch = Batch([])
 
-dynamo.leave_alone(*(each for each in vars(ProcessGroup).values() if hasattr(each, "__code__")))
+    def _end_coalescing(self, device: torch.device) -> Batch | None:
+        batch, self._batch = self._batch, None
+        return batch
+
+    # The same under the names that torch's C++ asks for, and that other versions have.
+    getRank, getSize, getBackendName, _get_backend_name = rank, size, name, name
+    _set_group_name, _set_group_desc, get_backend = setGroupName, setGroupDesc, _get_backend
+    group_name, group_desc = property(getGroupName), property(getGroupDesc)
+
+
+def _is_called_from_python() -> bool:
+    """Through one of torch.distributed's functions, whose caller then holds the work."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    outside = (name for name in modules if not name.startswith(("hvdbind.", "torch._dynamo")))
+    return next(outside, None) == c10d.__name__

@@ -2,158 +2,174 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from datetime import timedelta
-from functools import cached_property
-from math import prod
-from typing import Any, Callable, cast
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hvdbind.contract.engine import Handle, NotifyingHandle
-from hvdbind.contract.framework import Extent, Shape
-from hvdbind.torch.adapter import TORCH, Torch
+from hvdbind.contract.engine import NotifyingHandle
+from hvdbind.torch.distributed import series
+from hvdbind.torch.distributed.streams import Delivery
 from hvdbind.torch.dynamo import eager_only
 from hvdbind.training.rules import overlap_pays
 
 dist: Any = torch.distributed
-Store = Callable[[list[Tensor]], object]
+c10d: Any = dist.distributed_c10d
+Finish = Callable[[list[Tensor]], object]  # puts an op's results into its outputs
 
 POLL_SECONDS = 0.0005
-MOST_THREADS = 64
+MOST_THREADS = 4096
 
-# A future's callbacks may start further ops and wait for them, so the engine's thread runs none.
+# A future's callbacks may start further ops and wait for them, so each may need a thread.
 _completing = ThreadPoolExecutor(MOST_THREADS, "hvdbind future")
 
 
+def seconds_in(timeout: timedelta) -> float:
+    """To torch, zero means no limit."""
+    return timeout.total_seconds() or math.inf
+
+
+class Origin(NamedTuple):
+    """What a future's callbacks are named after."""
+
+    op: object
+    job: object
+
+
 class Work(dist.Work):
+    sources: Sequence[int] = ()  # the sender of a message, as a rank of the group, once it is known
+    is_claimed = False  # by a wait, or by a future
+
     def __init__(
-        self,
-        handle: Handle,
-        outputs: Sequence[Tensor],
-        store: Store | None,
-    ) -> None:
-        """`store` takes the op's results, and puts them into the `outputs`."""
+        self, handle: NotifyingHandle, outputs: Sequence[Tensor], finish: Finish | None,
+        origin: Origin,
+    ) -> None:  # fmt: skip
         super().__init__()
-        self._handle, self._outputs, self._store = handle, list(outputs), store
+        self._handle, self._outputs, self._finish = handle, list(outputs), finish
+        self._origin = origin
+        self._delivery = Delivery(outputs) if any(each.is_cuda for each in outputs) else None
         self._lock = threading.Lock()
         self._future: Any = None
-        self._unfilled: set[Work] = set()
+        self._has_ended = False
 
-    def stay_in(self, unfilled: set[Work]) -> None:
-        """Until somebody waits for it, which is when the outputs are filled."""
-        self._unfilled = unfilled
-        unfilled.add(self)
+    def finish_unasked(self, unfinished: set[Work]) -> None:
+        """Fills the outputs when the op ends, awaited or not. Until then it is in that set."""
+
+        def finish() -> None:
+            with suppress(Exception):  # which a wait raises again
+                self._settle()
+            unfinished.discard(self)
+
+        unfinished.add(self)
+        self._handle.when_done(finish)
+
+    def _settle(self) -> None:
+        if self._has_ended:
+            return
+        with self._delivery.aside() if self._delivery else nullcontext():
+            results = self._handle.wait()
+            with self._lock:
+                if self._finish:
+                    self._finish(results)
+                self._finish, self._has_ended = None, True
 
     @eager_only
     def wait(self, timeout: timedelta | None = None) -> bool:
         deadline = time.monotonic() + timeout.total_seconds() if timeout else None
         while deadline and not self._handle.poll():
             if time.monotonic() > deadline:
-                raise TimeoutError(f"The operation has not ended in {timeout}, and goes on.")
+                raise RuntimeError(f"The wait has timed out after {timeout}. The op goes on.")
             time.sleep(POLL_SECONDS)
-        try:
-            results = self._handle.wait()
-            with self._lock, torch.no_grad():
-                if self._store:
-                    self._store(results)
-                    self._store = None
-        finally:  # no sooner, or a barrier in another thread would not wait for the outputs
-            self._unfilled.discard(self)
+        self._settle()
+        self.is_claimed = True
+        if self._delivery:
+            self._delivery.rejoin()
         return True
 
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
+
     def is_completed(self) -> bool:
-        return self._handle.poll() and self.wait()
+        """From then on the outputs may be used without a wait, unless the op has failed."""
+        if not self._handle.poll():
+            return False
+        with suppress(Exception):
+            self.wait()
+        return True
+
+    def exception(self) -> Exception | None:
+        try:
+            if self._handle.poll():
+                self._settle()
+        except Exception as error:
+            return error
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
 
     def result(self) -> list[Tensor]:
         self.wait()
         return self._outputs
 
+    def source_rank(self) -> int:
+        self.wait()
+        if not self.sources:
+            raise RuntimeError("Only the work of a recv has a source rank.")
+        return self.sources[0]
+
+    _source_rank = source_rank
+
     @eager_only
     def get_future(self) -> Any:
         if self._future is None:
-            cards: Any = list(
-                {tensor.device for tensor in self._outputs if tensor.device.type == "cuda"}
-            )
-            future: Any = torch.futures.Future(devices=cards)
+            self.is_claimed = True
+            future = self._delivery.new_future() if self._delivery else torch.futures.Future()
             # DDP crashes on a future that holds an exception, unless it is the result of `then`.
             self._future = future.then(lambda done: done.value())
+            series.of_future[self._future] = series.Series(str(self._origin.op), self._origin.job)
             if self._handle.poll() or self._is_better_waited_for():
                 self._complete(future)
             else:
-                handle = cast(NotifyingHandle, self._handle)
-                handle.when_done(lambda: _completing.submit(self._complete, future))  # type: ignore[arg-type]
+                self._handle.when_done(lambda: _completing.submit(self._complete, future))  # type: ignore[arg-type]
         return self._future
 
     def _is_better_waited_for(self) -> bool:
         """In a backward pass, on a host with no core to spare for a thread of the engine's."""
         in_backward = torch._C._current_graph_task_id() >= 0
-        return in_backward and not overlap_pays(all(tensor.is_cpu for tensor in self._outputs))
+        return in_backward and not overlap_pays(not self._delivery)
 
     def _complete(self, future: Any) -> None:
-        try:
-            outputs = self.result()
-        except Exception as error:
-            future.set_exception(error)
-        else:
-            future.set_result(outputs)
+        with self._delivery.aside() if self._delivery else nullcontext():
+            try:
+                self._settle()
+            except Exception as error:
+                future.set_exception(error)
+            else:
+                future.set_result(self._outputs)
 
 
-# torch.distributed's callers bring their own outputs, where the engine returns new tensors.
+class Batch(dist.Work):
+    """Several works as one."""
 
+    def __init__(self, works: list[Work]) -> None:
+        super().__init__()
+        self.works = works
 
-class Into(Torch):
-    """An adapter for one op, whose results go straight into the outputs where those fit."""
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self.works)
 
-    __hash__ = None  # type: ignore[assignment]  # so that no cache keeps a plan that holds it
-    reader = None  # which would allocate by itself
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self.works)
 
-    def __init__(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        """An output that overlaps one of `inputs` would overwrite what has yet to be sent."""
-        self._outputs, self._inputs = iter(outputs), inputs
-
-    def allocate(self, like: Tensor, shape: Shape) -> Tensor:
-        output = next(self._outputs)
-        fits = output.dtype == like.dtype and output.numel() == prod(shape)
-        if fits and output.is_cpu and output.is_contiguous() and not self._is_read(output):
-            return output.data.view(shape)
-        return TORCH.allocate(like, shape)
-
-    def _is_read(self, output: Tensor) -> bool:
-        start, end = TORCH.extent(output)
-        return any(start < read.end and read.start < end for read in self._input_extents)
-
-    @cached_property
-    def _input_extents(self) -> list[Extent]:
-        return list(map(TORCH.extent, self._inputs))
-
-
-def is_part(tensor: Tensor, whole: Tensor, index: int) -> bool:
-    """Whether an allgather into `whole` would put member `index`'s tensor where it is already."""
-    return tensor.is_contiguous() and tensor.data_ptr() == whole.data_ptr() + index * tensor.nbytes
-
-
-def fill(outputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    """Like torch's own backends, it writes unseen by autograd."""
-    for output, result in zip(outputs, results):
-        if (output.numel(), output.dtype) != (result.numel(), result.dtype):
-            raise ValueError(
-                f"The output is {output.dtype} of shape {list(output.shape)}, but the result is "
-                f"{result.dtype} of shape {list(result.shape)}."
-            )
-        if output.data_ptr() != result.data_ptr():
-            output.data.copy_(result.reshape(output.shape))
-
-
-def fill_parts(outputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    """From one result, which has an equal part for each output."""
-    fill(outputs, results[0].tensor_split(len(outputs)) if outputs else ())
-
-
-def check_received(expected: Sequence[int], received: Tensor) -> None:
-    if received.tolist() != list(expected):
-        raise ValueError(f"The ranks have sent {received.tolist()}, where {expected} was expected.")
+    def get_future(self) -> Any:
+        return torch.futures.collect_all([work.get_future() for work in self.works])

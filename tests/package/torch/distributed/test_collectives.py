@@ -1,4 +1,4 @@
-"""torch.distributed's own calls on the backend "hvdbind"."""
+"""torch.distributed's collectives on the backend "hvdbind"."""
 
 import gc
 import threading
@@ -11,23 +11,47 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
+from harness.distributed_calls import CASES, compare
 from harness.inputs import everyone, total
+from harness.programs import eventually
 from harness.sharding import in_a_group
-from hvdbind.torch.distributed.work import fill_parts
+from hvdbind.torch.distributed.outputs import fill_parts
 
 pytestmark = pytest.mark.min_ranks(2)
 
 
 @in_a_group
-def test_every_collective(hvd):
-    rank, size, last = dist.get_rank(), dist.get_world_size(), hvd.size() - 1
-    assert (rank, size, dist.get_backend()) == (hvd.rank(), hvd.size(), "hvdbind")
+def test_every_call_gives_what_gloo_does(hvd):
+    assert (dist.get_rank(), dist.get_world_size()) == (hvd.rank(), hvd.size())
+    assert dist.get_backend() == "hvdbind"
+    gloo = dist.new_group(backend="gloo")
+    for name in CASES:
+        compare(name, dist.group.WORLD, gloo)
+
+
+@pytest.mark.min_ranks(3)
+@in_a_group
+def test_so_it_does_in_a_group_whose_ranks_are_in_another_order(hvd):
+    ranks = [*range(1, hvd.size()), 0]
+    ours, gloo = (dist.new_group(ranks, backend=name, sort_ranks=False) for name in (None, "gloo"))
+    for name in CASES:
+        compare(name, ours, gloo)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+@in_a_group
+def test_every_collective_against_arithmetic(hvd, shift):
+    """With those that Gloo lacks."""
+    size = hvd.size()
+    ranks = [(member + shift) % size for member in range(size)]
+    group = dist.new_group(ranks, sort_ranks=False)
+    rank, last, root = ranks.index(hvd.rank()), size - 1, ranks[-1]
     values = torch.from_numpy(everyone(hvd, (size, 3)))
     own, summed = values[rank], values.sum(0)
 
     def outcome(function, output, *arguments, **options):
         """Rank 1 makes the async form, which must pair with the others' blocking one."""
-        if work := function(output, *arguments, **options, async_op=rank == 1):
+        if work := function(output, *arguments, **options, group=group, async_op=rank == 1):
             work.wait()
         return torch.stack(output) if isinstance(output, list) else output
 
@@ -42,9 +66,11 @@ def test_every_collective(hvd):
     }
     for name, expected in {**reductions, "PRODUCT": values.prod(0)}.items():
         assert_close(outcome(dist.all_reduce, own.clone(), getattr(dist.ReduceOp, name)), expected)
-    assert_close(outcome(dist.all_reduce, own.clone(), dist._make_nccl_premul_sum(2.0)), 2 * summed)
-    assert_close(outcome(dist.broadcast, own.T.clone(), last), values[last].T)
-    assert_close(outcome(dist.reduce, own.clone(), last), summed if rank == last else own)
+    weighted = sum(member * each for member, each in enumerate(values))
+    premultiplied = dist._make_nccl_premul_sum(float(rank))
+    assert_close(outcome(dist.all_reduce, own.clone(), premultiplied), weighted)
+    assert_close(outcome(dist.broadcast, own.T.clone(), root), values[last].T)
+    assert_close(outcome(dist.reduce, own.clone(), root), summed if rank == last else own)
     assert_close(outcome(dist.all_gather, blanks(size, 3), own), values)
     assert_close(outcome(dist.all_gather, blanks(), own[0, 0]), values[:, 0, 0])
     assert_close(outcome(dist.all_gather_single, torch.empty(size, size, 3), own), values)
@@ -53,14 +79,20 @@ def test_every_collective(hvd):
     assert_close(outcome(dist.all_to_all, blanks(3), list(own)), values[:, rank])
     assert_close(outcome(dist.all_to_all_single, torch.empty(size, 3), own), values[:, rank])
     rows = list(own) if rank == last else None
-    assert_close(outcome(dist.scatter, torch.empty(3), rows, last), values[last, rank])
+    assert_close(outcome(dist.scatter, torch.empty(3), rows, root), values[last, rank])
     parts = blanks(size, 3) if rank == last else None
-    outcome(dist.gather, own, parts, last)
+    outcome(dist.gather, own, parts, root)
     assert_close(parts, list(values) if rank == last else None)
-    objects = [None] * size
-    dist.all_gather_object(objects, "x" * rank)
-    assert objects == ["x" * other for other in range(size)]
-    dist.barrier()
+
+    uneven = [row[:member] for member, row in enumerate(own)]
+    assert_close(outcome(dist.reduce_scatter, torch.empty(rank), uneven), summed[rank, :rank])
+    dist.all_gather(parts := [torch.empty(n) for n in range(size)], uneven[rank], group)
+    assert_close(parts, [values[member, member, :member] for member in range(size)])
+    share = outcome(dist.scatter, torch.empty(rank), uneven if rank == last else None, root)
+    assert_close(share, values[last, rank, :rank])
+    eights = values.to(torch.float8_e4m3fn)
+    gathered = outcome(dist.all_gather_single, torch.empty_like(eights), eights[rank])
+    assert_close(gathered.float(), values)
 
 
 @in_a_group
@@ -108,6 +140,15 @@ def test_a_barrier_completes_the_ops_that_nobody_waits_for(hvd):
 
 
 @in_a_group
+def test_an_op_that_nobody_waits_for_fills_its_outputs_and_is_freed(hvd):
+    with torch.inference_mode():
+        parts = [torch.zeros(()) for _ in range(hvd.size())]
+    work = weakref.ref(dist.all_gather(parts, torch.tensor(hvd.rank() + 1.0), async_op=True))
+    eventually(lambda: work() is None)
+    assert parts == list(range(1, hvd.size() + 1))
+
+
+@in_a_group
 def test_a_barrier_waits_for_an_output_that_another_thread_is_filling(hvd):
     parts, filling = [torch.zeros(()) for _ in range(hvd.size())], threading.Event()
 
@@ -116,9 +157,8 @@ def test_a_barrier_waits_for_an_output_that_another_thread_is_filling(hvd):
         time.sleep(0.3)
         fill_parts(*arguments)
 
-    with mock.patch("hvdbind.torch.distributed.group.fill_parts", fill_late):
-        work = dist.all_gather(parts, torch.tensor(hvd.rank() + 1.0), async_op=True)
-    threading.Thread(target=work.wait).start()
+    with mock.patch("hvdbind.torch.distributed.collectives.fill_parts", fill_late):
+        dist.all_gather(parts, torch.tensor(hvd.rank() + 1.0), async_op=True)
     assert filling.wait(30)
     dist.barrier()
     assert parts == list(range(1, hvd.size() + 1))
@@ -154,25 +194,36 @@ def test_a_mismatch_names_the_ranks_and_both_shapes(hvd):
     if rank < 2:
         with pytest.raises(RuntimeError, match=shapes):
             dist.recv(own, 0) if rank else dist.send(own, 1)
-    with pytest.raises(ValueError, match=r"no ReduceOp\.BAND"):
-        dist.all_reduce(own.int(), dist.ReduceOp.BAND)
-    with pytest.raises(RuntimeError, match="no store that ranks share"):
-        dist.new_group(backend="gloo")
+    work = dist.all_reduce(own, async_op=True)
+    eventually(work.is_completed)
+    assert not work.is_success() and "Mismatched shape" in str(work.exception())
 
 
-@pytest.mark.engines("shm")
-def test_it_opens_no_port_and_a_dead_peer_raises_in_ddp(programs):
-    source = """
-        import os, psutil, pytest, torch
-        from torch.distributed import init_process_group
-        import hvdbind.torch.distributed
-        init_process_group("hvdbind")
-        assert not psutil.Process().net_connections("inet")
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-        loss = model(torch.ones(2)).sum()
-        if torch.distributed.get_rank():
-            os._exit(0)
-        with pytest.raises(RuntimeError, match="needs rank 1"):
-            loss.backward()
-        """
-    programs.job(2, source)
+@in_a_group
+def test_an_argument_that_one_rank_has_wrong_fails_on_all_and_shifts_nothing(hvd):
+    own, size = torch.tensor([hvd.rank() + 1.0]), hvd.size()
+    extra = not hvd.rank()
+    with pytest.raises(RuntimeError, match=f"list has {size + 1} entries"):
+        dist.all_gather([torch.empty(1) for _ in range(size + extra)], own)
+    with pytest.raises(RuntimeError, match="does not hold one of 1 for each"):
+        dist.all_gather_single(torch.empty(size + extra), own)
+    with pytest.raises(RuntimeError, match="cannot be split"):
+        dist.all_to_all_single(torch.empty(size), torch.ones(size + extra))
+    with pytest.raises(RuntimeError, match="BXOR takes integers"):
+        dist.all_reduce(own if extra else own.int(), dist.ReduceOp.BXOR)
+    dist.all_reduce(own)
+    assert own == total(hvd)
+
+
+@in_a_group
+def test_what_it_cannot_do_is_refused_by_name(hvd):
+    with pytest.raises(ValueError, match="cannot send to itself"):
+        dist.isend(torch.ones(1), hvd.rank())
+    with pytest.raises(ValueError, match="do not take float8_e5m2"):
+        dist.all_reduce(torch.ones(1).to(torch.float8_e5m2))
+    with pytest.raises(RuntimeError, match=r"Sparse tensors take only ReduceOp\.SUM"):
+        dist.all_reduce(torch.ones(1).to_sparse(), dist.ReduceOp.MAX)
+    with pytest.raises(RuntimeError, match="split"):
+        dist.split_group(split_ranks=[[0]])
+    with pytest.raises(TypeError, match="does not support shrinking"):
+        dist.shrink_group([1])
