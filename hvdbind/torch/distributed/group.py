@@ -127,13 +127,12 @@ class Group(dist.ProcessGroup):
             raise HorovodInternalError("This callback follows an op from before a reset.")
         call = call._replace(name=name, process_set=cast(ProcessSet, self._channel))
         blocking = not getattr(options, "asyncOp", True)
-        handle = start(framework, call, inputs, in_place, blocking)
-        timeout = getattr(options, "timeout", None)
-        is_given = timeout and timeout > timedelta(0)  # torch's own default is negative
-        cast(NotifyingHandle, handle).limit(timeout.total_seconds() if is_given else self._seconds)
+        handle = cast(NotifyingHandle, start(framework, call, inputs, in_place, blocking))
+        given = options.timeout.total_seconds() if options else 0  # negative unless it was set
+        handle.limit(given if given > 0 else self._seconds)
         if in_place:
             finish = self._copying_back(outputs)
-        work = self._work(cast(NotifyingHandle, handle), outputs, finish, op)
+        work = self._work(handle, outputs, finish, op)
         if blocking:
             work.wait()
         elif finish:
@@ -210,4 +209,4 @@ def _is_called_from_python() -> bool:
     """Through one of torch.distributed's functions, whose caller then holds the work."""
     modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
     outside = (name for name in modules if not name.startswith(("hvdbind.", "torch._dynamo")))
-    return next(outside, None) == c10d.__name__
+    return next(outside, None) == "torch.distributed.distributed_c10d"
