@@ -31,7 +31,7 @@ from hvdbind.bootstrap.host import is_failing
 from hvdbind.common import job
 from hvdbind.common.collectives import Call, run
 from hvdbind.common.host_arrays import own_adapter
-from hvdbind.common.resuming import Search, from_rank, on_all
+from hvdbind.common.resuming import Gathering, Search, from_rank, on_all
 from hvdbind.common.state_folder import Files, Manifest, StateFolder
 from hvdbind.contract.ops import ALLREDUCE, Max, Sum
 
@@ -47,6 +47,11 @@ class Storable(Protocol):
     _synced_place: tuple[int, int] | None  # None until it has been synced
 
     def _has_local_part(self) -> bool: ...
+
+    def _is_sharded(self) -> bool:
+        """Whether its local part has shards, which can be divided anew among any other ranks."""
+
+    def _gather_shards(self) -> Gathering: ...
 
     def _outline(self, local: bool) -> dict[str, str]:
         """The names and shapes that tell it from the state of another model."""
@@ -124,14 +129,15 @@ class Keeper:
         """Collective, before each sync. If it resumes, it returns the size that the job had."""
         if self._job is job.current() and not must_load:
             return None
-        self._finish_writing()
+        self.finish_writing()
         self._folder.close()
         rank = job.current().place.rank
         own = self._run, state._synced_place is not None, self._outline, self._last_whole
         self._run, has_synced, self._outline, self._last_whole = from_rank(0, own)
         on_all(partial(self._folder.open, self._run, settings.launch().generation, rank))
         self._is_first = self._folder.is_first(rank)
-        search = Search(self._folder, self._is_first)
+        gather = state._gather_shards if state._is_sharded() else None
+        search = Search(self._folder, self._is_first, gather)
         search.check(self._program, self._outline)
         found = search.newest(self._local_outline) if must_load or not has_synced else None
         on_all(lambda: self._folder.adopt(self._program) if self._is_first else None)
@@ -144,6 +150,8 @@ class Keeper:
         state._import(found.shared, False)
         if found.local is not None:
             state._import(found.local, True)
+        if found.shards:
+            found.shards.finish()
         state.restore()
         self._last_whole, self._due_at = found.manifest.commit, time.monotonic() + self._seconds
         if not rank:
@@ -163,15 +171,21 @@ class Keeper:
         is_busy = bool(self._writing and not self._writing.done())
         own = self._number, time.monotonic() >= self._due_at, is_busy, self.sigterm.has_come
         self._number, is_due, any_is_busy, is_asked_to_end = _reduce(Max, own)
-        if is_asked_to_end or (is_due and not any_is_busy):
+        if is_asked_to_end:
+            self.write_together()
+            self._end()
+        elif is_due and not any_is_busy:
             self._note_last_write()
             self.write_last_commit()
-        if is_asked_to_end:
-            self._note_last_write()  # so that no rank exits, and is missed, while another writes
-            self._end()
+
+    def write_together(self) -> None:
+        """Collective. It waits, so that no rank leaves, and is missed, while another writes."""
+        self._note_last_write()
+        self.write_last_commit()
+        self._note_last_write()
 
     def _note_last_write(self) -> None:
-        self._finish_writing()
+        self.finish_writing()
         has_written = self._writing and not self._writing.cancelled() and self._writing.result()
         if _reduce(Sum, [bool(has_written)]) == [job.current().place.size]:
             self._last_whole = self._last_begun
@@ -224,7 +238,7 @@ class Keeper:
         self._complaint = ""
         return True
 
-    def _finish_writing(self) -> None:
+    def finish_writing(self) -> None:
         """A disk can hang."""
         seconds = min(settings.stall_limits().report, threading.TIMEOUT_MAX)
         if self._writing and wait([self._writing], seconds).not_done:
@@ -238,7 +252,7 @@ class Keeper:
             self.write_last_commit()
         self._unwritten = None
         if self.sigterm.has_come:
-            self._finish_writing()
+            self.finish_writing()
         self.sigterm.stop()
         if has_returned and self.sigterm.has_come and not self.sigterm.is_handled:
             sys.exit(TERMINATED)

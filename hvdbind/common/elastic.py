@@ -6,14 +6,14 @@ import functools
 import logging
 import pickle
 import weakref
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, Callable, Protocol, TypeVar
 
 from hvdbind.bootstrap import settings
-from hvdbind.common import basics, durable, job, membership
+from hvdbind.common import basics, durable, job, membership, restarts
 from hvdbind.common.own_saves import Saver, adopt_own_saves, own_saves, watching
-from hvdbind.common.resuming import from_all
+from hvdbind.common.resuming import Gathering, from_all
 from hvdbind.common.snapshots import LiveObjects, contents, outline_of, refill, root_of, trace
 from hvdbind.common.state_folder import Files
 from hvdbind.contract.errors import (
@@ -37,6 +37,19 @@ def abandon_rounds() -> None:
     for accumulator in accumulators:
         accumulator.abandon_round()
 
+
+class Follower(Protocol):
+    """A library whose own objects must follow the job through a reset, as torch's groups do."""
+
+    def before_sync(self) -> None: ...
+
+    def before_reset(self) -> None: ...
+
+    def cause_of(self, error: RuntimeError) -> str | None:
+        """The text of a collective's failure, if the library has passed one on as its own."""
+
+
+followers: list[Follower] = []
 
 T = TypeVar("T")
 Translator = Callable[[], AbstractContextManager[object]]
@@ -157,6 +170,12 @@ class State(Saver):
 
     def _has_local_part(self) -> bool:
         return bool(self._local_names)
+
+    def _is_sharded(self) -> bool:
+        return False
+
+    def _gather_shards(self) -> Gathering:
+        raise NotImplementedError
 
     def _outline(self, local: bool) -> dict[str, str]:
         return {} if local else {f"{name} as local": "marked" for name in sorted(self._local_names)}
@@ -297,6 +316,33 @@ def _resume(state: State, keeper: durable.Keeper | None) -> int | None:
     return loaded
 
 
+def _needs_restarts(state: State) -> bool:
+    return settings.is_elastic() and isinstance(state, State) and state._is_sharded()
+
+
+@contextmanager
+def _training() -> Iterator[None]:
+    outer, job.is_training = job.is_training, True
+    try:
+        yield
+    finally:
+        job.is_training = outer
+
+
+@contextmanager
+def _with_followers() -> Iterator[None]:
+    try:
+        for follower in followers:
+            follower.before_sync()
+        yield
+    except HorovodInternalError:
+        raise
+    except RuntimeError as error:
+        for cause in filter(None, (follower.cause_of(error) for follower in followers)):
+            raise_if_recoverable(error, cause)
+        raise
+
+
 def raise_if_recoverable(error: Exception, text: str) -> None:
     """For a collective's failure that a graph has passed on as its framework's own error."""
     if DIFFERENCE not in text and NOT_FINITE not in text:  # which a reset would only hide
@@ -320,15 +366,17 @@ def run_fn(
     @functools.wraps(func)
     def recovering(state: State, *args: Any, **kwargs: Any) -> T:
         job.current().engine.watch_hosts(state)
-        with durable.keeping(state, func) as keeper:
+        if _needs_restarts(state):
+            restarts.check_possible()
+        with _training(), durable.keeping(state, func) as keeper:
             return attempt(state, keeper, functools.partial(func, state, *args, **kwargs))
 
     def attempt(state: State, keeper: durable.Keeper | None, train: Callable[[], T]) -> T:
-        failures: list[object] = []
+        failures = restarts.earlier_failures()
         skip_sync = was_reset = False
         while True:
             try:
-                with translating():
+                with translating(), _with_followers():
                     # A program fits itself to a new size in its reset callbacks.
                     if _resume(state, keeper) not in (None, basics.size()) or was_reset:
                         state.on_reset()
@@ -343,18 +391,29 @@ def run_fn(
             except ReplicasDiffer:
                 raise
             except HorovodInternalError as error:
-                failures.append((state._commits, basics.size(), basics.rank(), membership.lineup))
+                circumstances = state._commits, basics.size(), basics.rank(), membership.lineup
+                failures.append(repr(circumstances))
                 if (
                     not settings.is_elastic()
                     or failures.count(failures[-1]) > MOST_FRUITLESS_RESETS
                 ):
                     raise  # nothing is lost: the program would fail like this for ever
                 _log.warning("hvdbind: returning to the last commit, after: %s", error)
-                state.restore()
+                if not _needs_restarts(state):
+                    state.restore()
                 skip_sync = False
             except HostsUpdatedInterrupt as interrupt:
                 skip_sync = interrupt.skip_sync
+                if keeper and _needs_restarts(state):
+                    with suppress(HorovodInternalError):  # then an earlier commit is used
+                        keeper.write_together()
+            if keeper and _needs_restarts(state):
+                basics.shutdown()
+                keeper.finish_writing()
+                restarts.restart_program(failures[-MOST_FRUITLESS_RESETS:])
             abandon_rounds()
+            for follower in followers:
+                follower.before_reset()
             reset()
             was_reset = True
 

@@ -83,6 +83,7 @@ class Job:
 
 
 running: Job | None = None
+is_training = False  # within the function that `elastic.run` has wrapped, or between its attempts
 skipped_steps = 0  # by this process, in whichever job
 # Each waits for the ops that a framework has queued, and that will take their turn when they run.
 queues: list[Callable[[], None]] = []

@@ -6,7 +6,7 @@ import logging
 import socket
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Callable, NamedTuple, TypeVar
+from typing import Any, Callable, NamedTuple, Protocol, TypeVar
 
 from hvdbind.common import job, objects
 from hvdbind.common.host_arrays import own_adapter
@@ -45,18 +45,30 @@ def on_all(action: Callable[[], T]) -> list[T]:
     return results
 
 
+class Gathering(Protocol):
+    """A rank's shards, as they come together from the local parts of one commit."""
+
+    def add(self, files: Mapping[str, bytes]) -> None: ...
+
+    def finish(self) -> None:
+        """Makes them the last commit."""
+
+
 class Found(NamedTuple):
     manifest: Manifest
     shared: Contents
     local: Contents | None
+    shards: Gathering | None
 
 
 class Search:
     """All ranks make one, and call the same methods."""
 
-    def __init__(self, folder: StateFolder, is_first: bool) -> None:
+    def __init__(
+        self, folder: StateFolder, is_first: bool, gather: Callable[[], Gathering] | None
+    ) -> None:
         """Only the first of the ranks that share a folder reads what they all need."""
-        self._folder, self._place = folder, job.current().place
+        self._folder, self._place, self._gather = folder, job.current().place, gather
         listings = on_all(folder.survey if is_first else lambda: Listing("", [], {}))
         self._programs = {listing.program for listing in listings} - {""}
         self._parts = [(r, each) for r, found in enumerate(listings) for each in found.manifests]
@@ -110,17 +122,29 @@ class Search:
             _log.warning("hvdbind: %s", text)
 
     def _load(self, manifest: Manifest, local_outline: Mapping[str, str]) -> Found | None:
-        if not manifest.has_local_parts:
-            shared = self._fetch(manifest, None)
-            return None if shared is None else Found(manifest, shared, None)
-        if manifest.size != self._place.size:
+        is_by_rank = manifest.has_local_parts and bool(local_outline or not self._gather)
+        if is_by_rank and manifest.size != self._place.size:
             raise StateFolderError(
                 f"The state in {self._folder.path} has a local part for each of {manifest.size} "
                 f"ranks, so it cannot go on with {self._place.size}. Start {manifest.size} ranks."
             )
-        if not all(self._copies(manifest, rank) for rank in range(manifest.size)):
+        writers = range(manifest.size if manifest.has_local_parts else 0)
+        if not all(self._copies(manifest, rank) for rank in writers):
             self._say(f"commit {manifest.commit} lacks the parts of some ranks, so it is not used.")
             return None
+        local = self._own_part(manifest, local_outline) if is_by_rank else None
+        if is_by_rank and local is None:
+            return None
+        shards = self._gather() if self._gather else None
+        if shards:
+            for rank in writers:  # one at a time, as all of them may not fit
+                if (part := self._fetch(manifest, rank)) is None:
+                    return None
+                shards.add(part)
+        shared = self._fetch(manifest, None)
+        return None if shared is None else Found(manifest, shared, local, shards)
+
+    def _own_part(self, manifest: Manifest, local_outline: Mapping[str, str]) -> Contents | None:
         (_, own), *_ = self._copies(manifest, self._place.rank)
         on_all(partial(self._compare, own, local_outline))
         local: Contents = {}
@@ -129,8 +153,7 @@ class Search:
                 if (fetched := self._fetch(manifest, rank)) is None:
                     return None
                 local = fetched if rank == self._place.rank else local
-        shared = self._fetch(manifest, None)
-        return None if shared is None else Found(manifest, shared, local)
+        return local
 
     def _copies(self, commit: Manifest, rank: int | None) -> list[tuple[int, Manifest]]:
         """Of one part, each with the rank that has found it."""

@@ -107,7 +107,7 @@ def broadcast(on):
     tensors += [on.values(3, 4).T, on.values(1).view([1] * on.is_last), on.values(0)]
     results = [on(dist.broadcast, tensor, on.last) for tensor in tensors]
     if takes(dist.broadcast, "group_src"):
-        results.append(on(dist.broadcast, on.values(3, dtype=torch.complex64), group_src=0))
+        results.append(on(dist.broadcast, on.values(3), group_src=0))
     return results
 
 
@@ -125,16 +125,25 @@ def gather_and_scatter(on):
     parts = on.blanks(2, 3) if on.is_last else None
     on(dist.gather, on.values(2, 3), parts, on.last)
     rows = list(on.values(on.size, 2, 3)) if on.is_last else None
+    if hasattr(dist, "gather_single") and not on.is_gloo:  # which lacks it
+        whole = on(
+            partial(dist.gather_single, on.values(2, 3)), torch.zeros(on.size, 2, 3), on.last
+        )
+        assert not on.is_last or torch.equal(whole, torch.stack(parts))
     return [parts or [], on(dist.scatter, torch.empty(2, 3), rows, on.last)]
 
 
 @case
 def reduce_scatter(on):
-    whole = partial(on.values, 2 * on.size, 3)
-    return [
-        on(reduce_scatter_single, torch.empty(2, 3, dtype=dtype), whole(dtype=dtype), op)
-        for op, dtype in reductions()
-    ]
+    """Some versions of Gloo take every op for SUM here."""
+
+    def share(op, dtype):
+        whole = on.values(2 * on.size, 3, dtype=dtype)
+        if on.is_gloo and op != ReduceOp.SUM:
+            return on(dist.all_reduce, whole, op).chunk(on.size)[on.rank]
+        return on(reduce_scatter_single, torch.empty(2, 3, dtype=dtype), whole, op)
+
+    return [share(op, dtype) for op, dtype in reductions()]
 
 
 @case

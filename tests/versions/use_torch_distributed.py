@@ -2,6 +2,7 @@
 
 import importlib
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -46,7 +47,8 @@ def with_fsdp2(group):
 
 def check():
     try:
-        importlib.import_module("hvdbind.torch.distributed")
+        if not hasattr(dist.Backend, "_ensure_backend_registered"):  # from its entry point
+            importlib.import_module("hvdbind.torch.distributed")
     except ImportError as error:
         assert torch.__version__ < (2, 4) and "needs torch 2.4" in str(error)
         return
@@ -56,9 +58,13 @@ def check():
     ours, gloo = dist.group.WORLD, dist.new_group(backend="gloo")
     for name in CASES:
         compare(name, ours, gloo)
-    for training in (with_ddp, with_a_hook_and_zero):
+    for training in (
+        with_ddp,
+        partial(with_ddp, find_unused_parameters=True),
+        with_a_hook_and_zero,
+    ):
         torch.testing.assert_close(training(ours), training(gloo))
-    if torch.__version__ >= (2, 6):  # which made it public
+    if torch.__version__ >= (2, 7):  # before which it needs a GPU
         torch.testing.assert_close(with_fsdp2(ours), in_one_process())
     dist.destroy_process_group()
 

@@ -71,7 +71,8 @@ class Collectives(Group):
         call = _ALLGATHER._replace(structure=f"{kind} with {name}")
         return self._start(call, options, inputs, outputs, combine)
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors  # as DDP's join has it
         if tensors[0].is_sparse:
             return self._allreduce_sparse(tensors[0], opts)
         inputs = list(map(flat, tensors))
@@ -131,7 +132,7 @@ class Collectives(Group):
 
     def barrier(self, opts: Any = None) -> Any:
         """As with Gloo, the earlier collectives have their results afterwards, awaited or not."""
-        if self._arrival and self._arrival.is_late():
+        if self.is_late():
             return Batch([])  # the others have passed it long ago
         earlier = list(self._unfinished)
         return self._start(Call(ops.BARRIER), opts, [], [], lambda _: Batch(earlier).wait())

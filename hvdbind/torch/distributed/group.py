@@ -89,14 +89,20 @@ class Group(dist.ProcessGroup):
     def is_outdated(self) -> bool:
         return job.running is not self._job
 
+    def is_late(self) -> bool:
+        return self._arrival is not None and self._arrival.is_late()
+
     def _check_job(self) -> None:
         if job.in_order() is not self._job:
             raise RuntimeError(
                 "This group is from before the job formed anew. Make it again after hvd.init(), "
                 "and in an elastic job within the function that hvd.elastic.run wraps."
             )
-        if self._arrival:
-            self._arrival.check_in_step()
+        if self.is_late():
+            raise RuntimeError(
+                "This worker has joined a running job, whose other workers will not make this call "
+                "again. Move it into the function that hvd.elastic.run wraps."
+            )
 
     def _require(self, condition: object, message: str) -> None:
         """For a collective's arguments. The peers' op must fail too, and not meet our next one."""
@@ -190,7 +196,8 @@ class Group(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return list(map(torch.device, DEVICES))
+        """With none while it is being made, torch attaches no recorder, which needs a backend."""
+        return list(map(torch.device, DEVICES)) if self in c10d._world.pg_map else []
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._batch = Batch([])

@@ -9,24 +9,23 @@ from functools import cached_property
 
 import torch
 
+from hvdbind.common import job
 from hvdbind.common.collectives import Call, start
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.ops import ALLREDUCE, Max
 from hvdbind.torch.adapter import TORCH
-
-is_training = False  # whether this process is within that function, or about to return to it
 
 
 class Arrival:
     """Every rank makes one as its default group enters a job."""
 
     def __init__(self) -> None:
-        self._has_trained = is_training
-        own = torch.tensor([is_training], device="cpu")
+        self._has_trained = job.is_training
+        own = torch.tensor([job.is_training], device="cpu")
         self._handle = start(TORCH, Call(ALLREDUCE, "is any rank training", op=Max), [own])
 
     @cached_property
-    def was_any_training(self) -> bool:
+    def _was_any_training(self) -> bool:
         """If a rank is lost meanwhile, the way to go on leads through that function too."""
         try:
             return bool(self._handle.wait()[0])
@@ -37,11 +36,4 @@ class Arrival:
         self._has_trained = True
 
     def is_late(self) -> bool:
-        return not self._has_trained and self.was_any_training
-
-    def check_in_step(self) -> None:
-        if self.is_late():
-            raise RuntimeError(
-                "This worker has joined a running job, whose other workers will not make this call "
-                "again. Move it into the function that hvd.elastic.run wraps."
-            )
+        return not self._has_trained and self._was_any_training

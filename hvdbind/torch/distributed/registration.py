@@ -9,11 +9,12 @@ from datetime import timedelta
 from typing import Any
 
 from hvdbind.bootstrap import settings
-from hvdbind.common import basics
-from hvdbind.torch.distributed import joining, series, store
+from hvdbind.common import basics, elastic
+from hvdbind.torch.distributed import ddp, joining, series, store
 from hvdbind.torch.distributed.collectives import Collectives
 from hvdbind.torch.distributed.group import BACKEND, DEVICES, World
 from hvdbind.torch.distributed.messages import Messages
+from hvdbind.torch.distributed.regrouping import Regrouping
 from hvdbind.torch.distributed.work import c10d, dist
 
 _TAKEN_OVER = {"gloo", "nccl", "undefined"}  # the last is torch's word for no choice
@@ -30,6 +31,9 @@ def register() -> None:
     c10d._new_process_group_helper = _taking_over(c10d._new_process_group_helper)
     dist.monitored_barrier = c10d.monitored_barrier = _for_ours_too(c10d.monitored_barrier)
     series.follow_callbacks()
+    elastic.followers.append(Regrouping())
+    if settings.is_elastic():
+        ddp.follow_models()
 
 
 def _is_ours(backend: object) -> bool:

@@ -102,9 +102,7 @@ class Work(dist.Work):
         """From then on the outputs may be used without a wait, unless the op has failed."""
         if not self._handle.poll():
             return False
-        with suppress(Exception):
-            self.wait()
-        return True
+        return bool(self.exception() or not self._delivery or self._delivery.has_arrived())
 
     def exception(self) -> Exception | None:
         try:

@@ -2,7 +2,8 @@
 
 They may belong to one rank, as a hidden state does, so each rank returns to its own commit. A rank
 that lacks the root's commit takes from the root what training has changed. It keeps the rest,
-which its program has built for it, perhaps from its rank.
+which its program has built for it, perhaps from its rank. DDP's own attributes are left out, since
+they describe its reducer, which a reset builds anew.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from hvdbind.common.basics import rank
@@ -170,7 +172,7 @@ class Attributes:
                     take(path + step, value)
 
         for path, module in self._model.named_modules(prefix=_ROOT):
-            if not _is_lazy(module):
+            if not (_is_lazy(module) or isinstance(module, DistributedDataParallel)):
                 take(path, module)
         return list(copies.values())
 

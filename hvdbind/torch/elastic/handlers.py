@@ -166,7 +166,7 @@ class ModelStateHandler(StateDictHandler):
         self._attributes = self._attributes or Attributes(self.value)
         self._attributes.save()
         self._flags = read_flags(self.value)
-        state = self.value.state_dict()
+        state = self._read()
         self._lazy = [name for name, value in state.items() if is_lazy(value)]
         state.update(dict.fromkeys(self._lazy))  # which have no values to copy
         self._saved = deepcopy(state)
@@ -174,7 +174,7 @@ class ModelStateHandler(StateDictHandler):
     def restore(self) -> None:
         extras = {name: value for name, value in self._saved.items() if name.endswith(EXTRA_STATE)}
         fit_shapes(self.value, _shapes(self._saved))
-        self.value.load_state_dict(self._with_lazy_values())
+        self._write(self._with_lazy_values())
         self._saved.update(deepcopy(extras))  # the module may have kept those
         for parameter in self.value.parameters():
             parameter.grad = None  # those of the step that failed
@@ -191,8 +191,8 @@ class ModelStateHandler(StateDictHandler):
             self.save()
         assert self._attributes
         is_behind = self._attributes.sync()
-        fit_shapes(self.value, broadcast_object(_shapes(self.value.state_dict())))
-        state = self.value.state_dict()
+        fit_shapes(self.value, broadcast_object(_shapes(self._read())))
+        state = self._read()
         tensors = {n: v for n, v in state.items() if _is_tensor(n, v)}
         broadcast_tensors(list(tensors.items()), 0, global_process_set)
         others = {name: value for name, value in state.items() if name not in tensors}
@@ -200,7 +200,7 @@ class ModelStateHandler(StateDictHandler):
         others, flags = live.share((others, read_flags(self.value)))
         if rank():
             state.update(others)
-            self.value.load_state_dict(state)  # a hook may have given copies of the tensors
+            self._write(state)  # a hook may have given copies of the tensors
             write_flags(self.value, flags, even_evaluation=is_behind)
 
     def _export(self, links: LiveTensors) -> dict[str, Any]:
@@ -256,11 +256,6 @@ class OptimizerStateHandler(StateDictHandler):
     _first_passes: int | None = None
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        if any(hasattr(each, "consolidate_state_dict") for each in nested_optimizers(optimizer)):
-            raise TypeError(
-                f"{type(optimizer).__name__} shards its state, so a worker that dies would take a "
-                "part of it along. Elastic training needs an optimizer that is not sharded."
-            )
         super().__init__(optimizer)
 
     def average_half_step(self) -> None:

@@ -6,7 +6,7 @@ import io
 from collections.abc import Mapping
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -14,11 +14,13 @@ from torch.utils.data import DataLoader
 
 from hvdbind.common.basics import rank
 from hvdbind.common.elastic import ObjectState
+from hvdbind.common.resuming import Gathering
 from hvdbind.common.snapshots import instances, trace
 from hvdbind.common.state_folder import Files
 from hvdbind.contract.errors import HostsUpdatedInterrupt
 from hvdbind.contract.ops import Sum
 from hvdbind.torch.adapter import TORCH
+from hvdbind.torch.elastic import sharded
 from hvdbind.torch.elastic.handlers import GeneratorHandler, LoaderHandler, ParameterHandler
 from hvdbind.torch.elastic.handlers import ModelStateHandler as ModelStateHandler
 from hvdbind.torch.elastic.handlers import OptimizerStateHandler as OptimizerStateHandler
@@ -68,6 +70,15 @@ def _handler_for(value: Any) -> Any:
     return LoaderHandler if isinstance(value, DataLoader) else None
 
 
+def _new_handler(value: Any) -> StateHandler:
+    kind = _handler_for(value)
+    if kind is ModelStateHandler and sharded.is_sharded_model(value):
+        kind = sharded.ShardedModelHandler
+    elif kind is OptimizerStateHandler and sharded.is_sharded_optimizer(value):
+        kind = sharded.ShardedOptimizerHandler
+    return cast(StateHandler, kind(value))
+
+
 def _make_handlers(given: dict[str, Any]) -> dict[str, StateHandler]:
     """For the objects that need one, at any depth, under their paths. Weights come first."""
     found = {name: value for name, value in given.items() if _handler_for(value)}
@@ -83,7 +94,7 @@ def _make_handlers(given: dict[str, Any]) -> dict[str, StateHandler]:
             covered.add(id(value))
     weights = (torch.nn.Module, torch.nn.Parameter)
     paths = sorted(found, key=lambda path: not isinstance(found[path], weights))
-    return {path: _handler_for(found[path])(found[path]) for path in paths}
+    return {path: _new_handler(found[path]) for path in paths}
 
 
 def _parts(value: Any) -> dict[str, Any]:
@@ -113,6 +124,19 @@ def _dependents(value: Any) -> dict[str, Any]:
             f"samplers[{i}]": s for i, s in enumerate(samplers) if isinstance(s, ElasticSampler)
         }
     return {}
+
+
+def _once_copied(files: Files) -> Files:
+    """A GPU may still be making the commit's copies when another thread comes to write them."""
+    if not TORCH.is_using_cuda():
+        return files
+    copied = torch.cuda.current_stream().record_event()
+
+    def write_later(write: Any, file: Any) -> None:
+        copied.synchronize()
+        write(file)
+
+    return {name: partial(write_later, write) for name, write in files.items()}
 
 
 class TorchState(ObjectState):
@@ -203,7 +227,7 @@ class TorchState(ObjectState):
         local = {name: getattr(self, name) for name in sorted(self._local_names)}
         for path, value in trace(local, lambda value: bool(_handler_for(value))).items():
             if path not in self._handlers and _handler_for(value):
-                self._handlers[path] = _handler_for(value)(value)
+                self._handlers[path] = _new_handler(value)
         self._link_handlers()
         super()._divide()
 
@@ -224,6 +248,29 @@ class TorchState(ObjectState):
 
     def _savers(self) -> dict[str, Any]:
         return {**super()._savers(), **self._handlers}
+
+    def _sharded(self) -> dict[str, sharded.Sharded]:
+        handlers = self._handlers.items()
+        return {path: each for path, each in handlers if isinstance(each, sharded.Sharded)}
+
+    def _is_sharded(self) -> bool:
+        return bool(self._sharded())
+
+    def _has_local_part(self) -> bool:
+        return super()._has_local_part() or self._is_sharded()
+
+    def _export(self, local: bool) -> Files:
+        if not (local and self._is_sharded()):
+            return super()._export(local)
+        from hvdbind.torch.elastic import checkpoint  # which is slow to import
+
+        marked = super()._export(local) if self._local_names else {}
+        return {**marked, **_once_copied(checkpoint.files_of(self._sharded()))}
+
+    def _gather_shards(self) -> Gathering:
+        from hvdbind.torch.elastic import checkpoint
+
+        return checkpoint.Gathering(self._sharded())
 
     def _outline(self, local: bool) -> dict[str, str]:
         """Buffers are left out, since one may have a length of its own on each rank."""
@@ -258,14 +305,11 @@ class TorchState(ObjectState):
         """The weights have a file of their own, which torch opens without hvdbind."""
         handlers = parts["handlers"].items()
         weights = {path: stored.pop("weights") for path, stored in handlers if "weights" in stored}
-        copied = torch.cuda.current_stream().record_event() if TORCH.is_using_cuda() else None
-
-        def write(value: Any, protocol: int, file: Any) -> None:
-            if copied:
-                copied.synchronize()
-            torch.save(value, file, pickle_protocol=protocol)
-
-        return {"weights.pt": partial(write, weights, 2), "state.pt": partial(write, parts, 4)}
+        files = {
+            "weights.pt": partial(torch.save, weights, pickle_protocol=2),
+            "state.pt": partial(torch.save, parts, pickle_protocol=4),
+        }
+        return _once_copied(files)
 
     def _decode(self, files: Mapping[str, bytes]) -> Any:
         parts, weights = (

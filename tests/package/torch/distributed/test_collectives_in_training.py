@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from harness.examples import run_example
 from harness.programs import HVDRUN
-from harness.sharding import in_a_group
+from harness.sharding import in_a_group, whole
 from harness.torch_training import batch, make_model, momentum_sgd, train
 
 pytestmark = pytest.mark.min_ranks(2)
@@ -24,10 +24,6 @@ def one_process(ranks, steps=range(3)):
     model = make_model()
     train(model, momentum_sgd(model.parameters()), ranks, steps)
     return model.state_dict()
-
-
-def whole(model):
-    return {name: getattr(v, "full_tensor", v.clone)() for name, v in model.state_dict().items()}
 
 
 @pytest.mark.parametrize("case", ["plain", "hook", "zero"])
@@ -47,9 +43,11 @@ def test_ddp(hvd, case):
     assert_close(model.module.state_dict(), one_process(range(hvd.size())))
 
 
+@pytest.mark.parametrize("finds_unused", [False, True])
 @in_a_group
-def test_ddp_with_join(hvd):
-    model, reference = DistributedDataParallel(make_model()), make_model()
+def test_ddp_with_join(hvd, finds_unused):
+    model = DistributedDataParallel(make_model(), find_unused_parameters=finds_unused)
+    reference = make_model()
     with model.join(divide_by_initial_world_size=False):
         train(model, momentum_sgd(model.parameters()), [hvd.rank()], range(hvd.rank() + 1))
     optimizer = momentum_sgd(reference.parameters())
