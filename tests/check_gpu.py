@@ -59,6 +59,7 @@ ROUTES, STREAMS, FAULTS = (
     for subject in ("routes", "streams", "faults")
 )
 TRAINING = "tests/package/torch/test_optimizer_with_cuda.py"
+BACKEND = "tests/package/torch/distributed/test_streams_with_cuda.py"
 NOT_FINITE = "tests/package/training/test_finite_with_cuda.py"
 LOADING = f"""
 try:
@@ -76,7 +77,10 @@ CHECKS = [
     tests("Conformance over NCCL", "nccl", "tests/conformance"),
     tests("Routes, streams and graph capture over NCCL", "nccl", ROUTES, STREAMS),
     tests("Training over NCCL", "nccl", TRAINING, NOT_FINITE),
-    tests("Streams and training, staged", "staged", ROUTES, STREAMS, TRAINING),
+    tests("torch.distributed and DDP's overlap over NCCL", "nccl", BACKEND),
+    tests(
+        "Streams, training and the backend, staged", "staged", ROUTES, STREAMS, TRAINING, BACKEND
+    ),
     tests("Deaths, stalls and exits", "nccl", FAULTS),
     Check("What a step adds", COUNTING, needs_nccl=True, has_figures=True),
     timings("ResNet-50's gradients beside DDP", "resnet50"),

@@ -44,10 +44,5 @@ def has_nccl_group() -> bool:
     Two communicators can deadlock unless every rank calls them in the same order. Only an op that
     blocks has a fixed place among the program's calls. Any other starts when the ranks have agreed.
     """
-    if not (c10d := sys.modules.get("torch.distributed.distributed_c10d")):
-        return False
-    # Our own backend's groups are of a subclass, whichever backend the program has asked for.
-    return any(
-        "nccl" in backends and type(group) is c10d.ProcessGroup
-        for group, backends in list(c10d._world.pg_backend_config.items())
-    )
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    return c10d is not None and "nccl" in " ".join(c10d._world.pg_backend_config.values())

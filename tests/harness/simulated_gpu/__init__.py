@@ -18,9 +18,11 @@ from harness.simulated_gpu import futures, graphs, nccl, streams, tensors
 from harness.simulated_gpu.memory import usage
 from harness.simulated_gpu.streams import DEVICE, counts, hazards
 from hvdbind.bootstrap import gpu_neighbours
-from hvdbind.torch.adapter import TORCH
+from hvdbind.torch.adapter import TORCH, Torch
 
 __all__ = ["DEVICE", "counts", "hazards", "install"]
+
+PROPERTIES = SimpleNamespace(uuid="0", name="a simulated GPU", major=9, minor=0)
 
 
 def install():
@@ -32,7 +34,7 @@ def install():
         device=lambda device: nullcontext(),
         device_count=lambda: 1,
         is_initialized=lambda: True,
-        get_device_properties=lambda device: SimpleNamespace(uuid="0", name="a simulated GPU"),
+        get_device_properties=lambda device: PROPERTIES,
         is_current_stream_capturing=lambda: bool(graphs.capture_of(streams.current())),
         CUDAGraph=graphs.Graph,
         graph=_graph,
@@ -46,13 +48,13 @@ def install():
     torch.futures.Future = futures.Future
     gpu_neighbours.cuda_driver = graphs.Driver
     tensors.install()
-    describe = TORCH.describe
+    describe = Torch.describe
 
-    def describe_with_card(tensor, in_place):
-        spec = describe(tensor, in_place)
+    def describe_with_card(adapter, tensor, in_place):
+        spec = describe(adapter, tensor, in_place)
         return spec._replace(device="cuda") if tensor.is_cuda else spec
 
-    TORCH.describe = describe_with_card
+    Torch.describe = describe_with_card
     TORCH.reader = None  # which would take a tensor on the card for one on the host
     atexit.register(_fail_for_hazards)
 

@@ -12,8 +12,6 @@ _Plain = torch.futures.Future
 
 
 class Future(_Plain[T]):
-    """A wait in C++, as in DDP, is out of its sight."""
-
     def __init__(self, *, devices=None):
         super().__init__()
         self._is_for_a_card, self._set = bool(devices), None
@@ -56,4 +54,6 @@ class Future(_Plain[T]):
                 child.set_exception(error)
 
         self.add_done_callback(complete)
+        if torch._C._current_graph_task_id() >= 0:  # DDP waits then too, unseen in its C++
+            torch.autograd.Variable._execution_engine.queue_callback(child.wait)
         return child
