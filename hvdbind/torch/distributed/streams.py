@@ -51,6 +51,11 @@ class Delivery:
                 output.record_stream(self._lanes[output.device].stream)
             yield
 
+    def has_arrived(self) -> bool:
+        """Whether the cards have done all that has been queued aside."""
+        with self.aside():
+            return all(lane.stream.query() for lane in self._lanes.values())
+
     def rejoin(self) -> None:
         """Makes the current streams follow what has been queued aside."""
         for card, lane in self._lanes.items():
