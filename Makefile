@@ -13,7 +13,7 @@ demo quick stress versions slurm dist: tools
 	$(TOX) run -e $@ -- $(ARGS)
 
 clients: tools
-	$(TOX) run -e deepmd,recommenders
+	$(TOX) run -e deepmd,recommenders,trainers
 
 bench: tools
 	$(TOX) run -e bench-mxnet,bench -- $(ARGS)

@@ -1,4 +1,4 @@
-"""The compiled core. Everything else is in pyproject.toml.
+"""The compiled core, and a start-up file for `hvdrun --as-torch`. The rest is in pyproject.toml.
 
 CXX and CXXFLAGS choose the compiler and add flags. CXXFLAGS=-O0 gives a quick build of a slow core.
 """
@@ -12,6 +12,7 @@ from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 from setuptools.errors import LinkError
 
 FLAGS = [
@@ -38,6 +39,20 @@ OWN_RUNTIME = ["-static-libstdc++", "-Wl,--exclude-libs,ALL", "-Wl,--gc-sections
 EXPORTS = "{ global: PyInit__native; local: *; };"
 # The kernels are slow to compile, and nothing gains from inlining them.
 KERNELS = "csrc/base/kernels.cpp"
+
+# Python runs this as it starts, with `sitedir` naming the folder that it is installed in. So the
+# hook is found even where a script has replaced PYTHONPATH, and under -E and -I.
+STARTUP_LINE = (
+    'import os, sys; os.environ.get("HVDBIND_AS_TORCH", "").strip() in ("", "0") or '
+    'sys.path.insert(0, os.path.join(sitedir, "hvdbind", "runner", "startup"))\n'
+)
+
+
+class BuildPackage(build_py):
+    def run(self) -> None:
+        super().run()
+        if not self.editable_mode:
+            Path(self.build_lib, "hvdbind.pth").write_text(STARTUP_LINE)
 
 
 class BuildCore(build_ext):
@@ -97,6 +112,6 @@ setup(
             extra_compile_args=FLAGS,
         ),
     ],
-    cmdclass={"build_ext": BuildCore},
+    cmdclass={"build_ext": BuildCore, "build_py": BuildPackage},
     options={"bdist_wheel": {"py_limited_api": "cp39"}},
 )

@@ -117,8 +117,8 @@ def _mention_unused_backend(group: WorkerGroup) -> None:
     if all(worker.status == 0 and JOINED not in worker.entries for worker in group.workers):
         group.relay.say(
             "--as-torch had no effect, as no rank has used hvdbind. If the program did call "
-            "init_process_group, its Python started without our hook: add to PYTHONPATH instead "
-            "of replacing it, and leave out Python's -E, -I and -S."
+            "init_process_group, its Python started without our hook: leave out -S, and "
+            "install hvdbind for that Python with pip, without --editable or --target."
         )
 
 

@@ -113,6 +113,13 @@ def test_the_stand_in_satisfies_a_client_and_gives_hvdbind(stand_in):
     assert output.count("shm 2 0.28.1+hvdbind") == 2
 
 
+@pytest.mark.parametrize("python", [["PYTHONPATH=.", "python"], ["python", "-I"]], ids=" ".join)
+def test_as_torch_needs_no_pythonpath(stand_in, python):
+    asking = ["env", *python, "-c", "import sys; print(type(sys.meta_path[0]).__name__)"]
+    assert "Watcher" in stand_in("hvdrun", "-np", "1", "--as-torch", *asking)
+    assert "Watcher" not in stand_in("hvdrun", "-np", "1", *asking)
+
+
 def test_the_stand_in_is_not_taken_for_horovod(stand_in):
     command = ["hvdrun", "-np", "1", "--engine", "horovod", "true"]
     assert "needs horovodrun, which is not installed" in stand_in(*command, status=1)

@@ -1,7 +1,8 @@
 """Imports our backend for torch.distributed as soon as a process has imported torch.
 
 `hvdrun --as-torch` puts this folder first on Python's path, so every Python of the job runs this
-as it starts. Until torch comes, it imports nothing that Python has not loaded already.
+as it starts. It does so through PYTHONPATH, and through the line that `setup.py` installs. Until
+torch comes, this imports nothing that Python has not loaded already.
 """
 
 import _thread
