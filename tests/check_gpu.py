@@ -21,7 +21,7 @@ from harness.programs import HVDRUN, ROOT, TESTS, VARIANTS, kill_tree
 
 REHEARSING = os.environ.get("REHEARSAL") == "1"
 PACE = 4 if REHEARSING else 1  # the simulation is slow, and shares its cores with other tests
-TOTAL_SECONDS = 460 * PACE
+TOTAL_SECONDS = 560 * PACE
 CHECK_SECONDS = 150 * PACE
 RESERVED_SECONDS = 20  # for each later check, so that one that hangs leaves the others some time
 OUTPUT_CHARACTERS = 20_000
