@@ -71,9 +71,8 @@ def _run(group: WorkerGroup, plan: Plan, hosts: list[str]) -> list[int]:
     group.post(Membership(ranks, []))
     agents = [group.agent(host) for host in hosts]
     _await(group, agents, lambda: all(agent.cores for agent in agents))
-    common = (
-        _for_torch(group, plan, agents, places[0]["HOROVOD_HOSTNAME"]) if plan.for_torch else {}
-    )
+    first_host = places[0]["HOROVOD_HOSTNAME"]
+    common = _for_torch(group, plan, agents, first_host) if plan.for_torch else {}
     if group.is_ending:
         return []
     for agent, variables in zip(agents, places):
@@ -116,9 +115,9 @@ def _mention_unused_backend(group: WorkerGroup) -> None:
     """A Python that has started without our hook cannot say so itself."""
     if all(worker.status == 0 and JOINED not in worker.entries for worker in group.workers):
         group.relay.say(
-            "--as-torch had no effect, as no rank has used hvdbind. If the program did call "
-            "init_process_group, its Python started without our hook: leave out -S, and "
-            "install hvdbind for that Python with pip, without --editable or --target."
+            "--as-torch had no effect on the ranks themselves, as none has used hvdbind. If they "
+            "did call init_process_group, their Python started without our hook: leave out -S, "
+            "and install hvdbind for it with pip, without --editable or --target."
         )
 
 

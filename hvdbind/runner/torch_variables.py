@@ -30,7 +30,6 @@ _CONSTANT = {
     "TORCHELASTIC_ERROR_FILE": "",  # none, so torch's `record` prints the error
     "TORCHELASTIC_USE_AGENT_STORE": "False",  # rank 0 opens the store, if the program asks for one
 }
-_DEFAULTS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
 
 OF_ONE_LAUNCH = (RUN_ID, ADDRESS, PORT, *_FIELD_OF, *_CONSTANT)
 
@@ -42,12 +41,13 @@ def of_rank(place: Topology) -> dict[str, str]:
 
 def of_job(environment: Mapping[str, str], port: int) -> dict[str, str]:
     """All that its ranks have in common, but for the address. `environment` is the launcher's."""
-    # A list of ours names alternatives, while Gloo would need all of it on every host.
     interfaces = settings.interfaces(environment)
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if len(interfaces) == 1:  # ours are alternatives, while Gloo needs all of its own
+        defaults["GLOO_SOCKET_IFNAME"] = interfaces[0]
     return {
-        **({"GLOO_SOCKET_IFNAME": interfaces[0]} if len(interfaces) == 1 else {}),
         **_CONSTANT,
-        **{name: environment.get(name, value) for name, value in _DEFAULTS.items()},
+        **{name: environment.get(name) or value for name, value in defaults.items()},
         RUN_ID: OUR_RUN + os.urandom(8).hex(),
         PORT: _users_own(environment, PORT) or str(port),
     }

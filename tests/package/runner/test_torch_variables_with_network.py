@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness.network import ADDRESSES
+from harness.network import ADDRESSES, CABLE
 from harness.programs import HVDRUN, launcher
 from harness.torchrun import TORCHRUN, environments
 
@@ -43,6 +43,7 @@ def test_mpis_ranks_learn_their_host_and_the_store(programs, network, engine, fi
     ranks = environments(programs, command, MASTER_ADDR="localhost")
     assert ["".join(own[name] for name in PLACE) for own in ranks] == places.split()
     ((address, port),) = {(own["MASTER_ADDR"], own["MASTER_PORT"]) for own in ranks}
+    assert {own["GLOO_SOCKET_IFNAME"] for own in ranks} == {CABLE}
     assert address == ADDRESSES[first] and port != "29500"
 
 

@@ -5,7 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 from outcome import save
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
 from harness.torch_training import batch, make_model, momentum_sgd
 
@@ -13,7 +13,7 @@ rank = int(os.environ["RANK"])
 dist.init_process_group("gloo", rank=rank, world_size=int(os.environ["WORLD_SIZE"]))
 part = make_model()[2:] if rank else make_model()[:2]
 stage = PipelineStage(part, rank, 2, torch.device("cpu"))
-schedule = Schedule1F1B(stage, 5, torch.nn.functional.mse_loss)
+schedule = ScheduleGPipe(stage, 5, torch.nn.functional.mse_loss)
 optimizer = momentum_sgd(part.parameters())
 for step in range(3):
     inputs, targets = batch(0, step)
