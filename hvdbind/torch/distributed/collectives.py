@@ -26,6 +26,7 @@ from hvdbind.torch.distributed.outputs import (
     flat,
     is_part,
 )
+from hvdbind.torch.distributed.streams import wait_for_cards
 from hvdbind.torch.distributed.work import Batch, Finish, Work, c10d
 
 Lists = Sequence[list[Tensor]]
@@ -135,7 +136,12 @@ class Collectives(Group):
         if self.is_late():
             return Batch([])  # the others have passed it long ago
         earlier = list(self._unfinished)
-        return self._start(Call(ops.BARRIER), opts, [], [], lambda _: Batch(earlier).wait())
+
+        def finish(_: object) -> None:
+            Batch(earlier).wait()
+            wait_for_cards()
+
+        return self._start(Call(ops.BARRIER), opts, [], [], finish)
 
     def monitored_barrier(self, timeout: timedelta | None, wait_all_ranks: bool = False) -> None:
         """Only the first rank's clock counts. Its error names all that are missing."""

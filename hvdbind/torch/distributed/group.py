@@ -138,7 +138,7 @@ class Group(dist.ProcessGroup):
         handle.limit(given if given > 0 else self._seconds)
         if in_place:
             finish = self._copying_back(outputs)
-        work = self._work(handle, outputs, finish, op)
+        work = self._work(handle, outputs, finish, op, inputs)
         if blocking:
             work.wait()
         elif finish:
@@ -150,9 +150,14 @@ class Group(dist.ProcessGroup):
         return None if are_views else partial(fill, outputs)
 
     def _work(
-        self, handle: NotifyingHandle, outputs: Tensors, finish: Finish | None, op: object
+        self,
+        handle: NotifyingHandle,
+        outputs: Tensors,
+        finish: Finish | None,
+        op: object,
+        inputs: Tensors = (),
     ) -> Work:
-        work = Work(handle, outputs, finish, Origin(op, self._job))
+        work = Work(handle, outputs, finish, Origin(op, self._job), inputs)
         if self._batch:
             self._batch.works.append(work)
         if _DROPS_WORKS and not _is_called_from_python():

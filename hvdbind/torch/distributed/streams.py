@@ -13,6 +13,14 @@ from hvdbind.bootstrap.gpu_neighbours import beside_captures
 
 HIGH_PRIORITY = -1
 
+_cards: set[torch.device] = set()  # that any op has used
+
+
+def wait_for_cards() -> None:
+    """As NCCL's barrier does, after which every stream may read the results of earlier ops."""
+    for card in list(_cards):
+        torch.cuda.synchronize(card)
+
 
 class _Lane(NamedTuple):
     """One card's part in a delivery."""
@@ -24,16 +32,17 @@ class _Lane(NamedTuple):
 class Delivery:
     """Brings one op's results into its outputs, without holding up the program's streams."""
 
-    def __init__(self, outputs: Sequence[Tensor]) -> None:
-        """For the thread that starts the op."""
-        self._outputs = [tensor for tensor in outputs if tensor.is_cuda]
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        """For the thread that starts the op. `tensors` are its outputs, or else its inputs."""
+        self._tensors = [tensor for tensor in tensors if tensor.is_cuda]
         self._lanes = {
             card: _Lane(
                 torch.cuda.Stream(card, priority=HIGH_PRIORITY),
                 torch.cuda.current_stream(card).record_event(),
             )
-            for card in {tensor.device for tensor in self._outputs}
+            for card in {tensor.device for tensor in self._tensors}
         }
+        _cards.update(self._lanes)
 
     def new_future(self) -> Any:
         return torch.futures.Future(devices=list(self._lanes))
@@ -47,8 +56,8 @@ class Delivery:
                 stream.wait_event(started)
                 stack.enter_context(beside_captures())
                 stack.enter_context(torch.cuda.stream(stream))
-            for output in self._outputs:  # which the program may drop without waiting
-                output.record_stream(self._lanes[output.device].stream)
+            for tensor in self._tensors:  # which the program may drop without waiting
+                tensor.record_stream(self._lanes[tensor.device].stream)
             yield
 
     def has_arrived(self) -> bool:

@@ -49,12 +49,13 @@ class Work(dist.Work):
 
     def __init__(
         self, handle: NotifyingHandle, outputs: Sequence[Tensor], finish: Finish | None,
-        origin: Origin,
+        origin: Origin, inputs: Sequence[Tensor],
     ) -> None:  # fmt: skip
         super().__init__()
         self._handle, self._outputs, self._finish = handle, list(outputs), finish
         self._origin = origin
-        self._delivery = Delivery(outputs) if any(each.is_cuda for each in outputs) else None
+        tensors = outputs or inputs  # as in a gather, where only the root has outputs
+        self._delivery = Delivery(tensors) if any(each.is_cuda for each in tensors) else None
         self._lock = threading.Lock()
         self._future: Any = None
         self._has_ended = False

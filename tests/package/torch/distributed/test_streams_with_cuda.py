@@ -111,6 +111,33 @@ def test_only_a_wait_holds_up_the_stream_and_only_for_its_own_op(hvd, fw):
     assert (sum(parts) == total(hvd)).all()
 
 
+@in_a_group
+def test_a_wait_keeps_the_input_of_an_op_that_has_no_output(hvd, fw):
+    """The other ranks' gathers have ended on the host before they are waited for."""
+    work, parts = start_gathering(hvd, fw)
+    work.wait()
+    parts[-1].zero_()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream(fw.device)):
+        keep_busy(LATE_SECONDS * (hvd.rank() == 0))
+        own = torch.full([LENGTH], hvd.rank() + 1.0, device=fw.device)
+        work = dist.gather(own, None if hvd.rank() else parts, 0, async_op=True)
+        eventually(work.get_future().done)
+        work.wait()
+        own.zero_()
+        assert hvd.rank() or (sum(parts) == total(hvd)).all()
+    torch.cuda.synchronize()
+
+
+@in_a_group
+def test_after_a_barrier_the_earlier_ops_have_their_results(hvd, fw):
+    keep_busy(0.1 * (hvd.rank() + 1))
+    own = torch.full([LENGTH], hvd.rank() + 1.0, device=fw.device)
+    dist.all_reduce(own, async_op=True)
+    dist.barrier()
+    assert (own == total(hvd)).all()
+
+
 @pytest.mark.parametrize("hook", [None, "in Python"])
 @pytest.mark.frameworks("cuda-nccl")
 @in_a_group
