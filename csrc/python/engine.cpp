@@ -219,10 +219,14 @@ void EngineOwner::when_done(Op& op, Ref handle, Ref callback) {
 
 Ref EngineOwner::await_callbacks(Arguments /*arguments*/) {
     std::vector<Ref> functions;
-    for (const Op* op : without_gil([&] { return core_->await_callbacks(); })) {
-        const auto entry = callbacks_.extract(op);
-        functions.insert(functions.end(), entry.mapped().functions.begin(),
-                         entry.mapped().functions.end());
+    while (functions.empty()) {  // a sweep has taken those of an op that was overdue
+        const auto ended = without_gil([&] { return core_->await_callbacks(); });
+        if (ended.empty()) break;
+        for (const Op* op : ended) {
+            const auto entry = callbacks_.extract(op);
+            functions.insert(functions.end(), entry.mapped().functions.begin(),
+                             entry.mapped().functions.end());
+        }
     }
     return list(functions, [](const Ref& function) { return function; });
 }

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from harness.inputs import total
+from harness.programs import eventually
 from harness.sharding import in_a_group
 
 pytestmark = pytest.mark.min_ranks(2)
@@ -34,7 +35,8 @@ def test_a_groups_timeout_ends_the_op_on_every_rank(hvd, way):
     if hvd.rank():
         with pytest.raises(RuntimeError, match=r"interrupted on rank 0, .* by its timeout"):
             dist.all_reduce(own, group=group)
-    dist.all_reduce(own, group=group)
+    time.sleep(0.2 * hvd.rank())  # so that rank 0's future needs the thread of the callbacks
+    eventually(dist.all_reduce(own, group=group, async_op=True).get_future().done)
     assert own == total(hvd)
 
 
