@@ -10,7 +10,7 @@ from typing import Any
 
 from hvdbind.bootstrap import settings
 from hvdbind.common import basics, elastic
-from hvdbind.torch.distributed import ddp, joining, series, store
+from hvdbind.torch.distributed import accelerate, ddp, joining, series, store
 from hvdbind.torch.distributed.collectives import Collectives
 from hvdbind.torch.distributed.group import BACKEND, DEVICES, World
 from hvdbind.torch.distributed.messages import Messages
@@ -31,6 +31,7 @@ def register() -> None:
     c10d._new_process_group_helper = _taking_over(c10d._new_process_group_helper)
     dist.monitored_barrier = c10d.monitored_barrier = _for_ours_too(c10d.monitored_barrier)
     series.follow_callbacks()
+    accelerate.allow_backend()
     elastic.followers.append(Regrouping())
     if settings.is_elastic():
         ddp.follow_models()
