@@ -78,13 +78,13 @@ def test_trainer_takes_a_group_of_ours_that_is_there_already(programs, under_tor
     assert_close(outcome.weights, under_torchrun("trainer"))
 
 
-def test_trainers_ddp_backend_reaches_torch_except_with_use_cpu(programs):
-    """accelerate itself allows only Gloo and MPI on CPUs, as docs/launching.md says."""
-    source = f"""
-        {IMPORT}, pytest, torch, transformers
-        with pytest.raises(ValueError, match="hvdbind is not available, please use gloo"):
-            transformers.TrainingArguments(use_cpu=True, ddp_backend="hvdbind")
-        assert transformers.TrainingArguments(ddp_backend="hvdbind").world_size == 2
-        assert torch.distributed.get_backend() == "hvdbind"
-        """
-    programs.job(2, source)
+@pytest.mark.parametrize("earlier", ["pass", "import accelerate"])
+def test_trainers_ddp_backend(programs, under_torchrun, earlier):
+    """The script's parser would allow only the names in a list of its own."""
+    first = f"""{earlier}
+{IMPORT}, transformers
+transformers.TrainingArguments.__dataclass_fields__["ddp_backend"].default = "hvdbind"
+"""
+    outcome = train(programs, TWO_RANKS, "trainer", first=first)
+    assert outcome.backend == "hvdbind"
+    assert_close(outcome.weights, under_torchrun("trainer"))

@@ -138,5 +138,5 @@ def test_the_example(hvd):
 
 def test_lightning_2(programs):
     script = Path(__file__).with_name("use_lightning.py")
-    ran = programs.run([*HVDRUN, "-np", "2", "--torch-distributed", sys.executable, script])
+    ran = programs.run([*HVDRUN, "-np", "2", sys.executable, script])
     assert ran.stdout.count("all checks passed") == 2

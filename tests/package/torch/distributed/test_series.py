@@ -65,7 +65,7 @@ def test_powersgd_with_several_buckets_does_not_depend_on_overlap(hvd):
         layers = [torch.nn.Linear(4, 32), *(torch.nn.Linear(32, 32) for _ in range(6))]
         inner = torch.nn.Sequential(*layers, torch.nn.Linear(32, 2)).double()
         model = DistributedDataParallel(inner, bucket_cap_mb=0.004)
-        state = powerSGD_hook.PowerSGDState(None, 2, start_powerSGD_iter=2, warm_start=False)
+        state = powerSGD_hook.PowerSGDState(None, 2, start_powerSGD_iter=2)
         model.register_comm_hook(state, hook)
         train(model, momentum_sgd(model.parameters()), [hvd.rank()], range(6))
         assert len(state.error_dict) > 3
