@@ -129,9 +129,9 @@ def engine() -> str:
     return _choice(ENGINE, ENGINES)
 
 
-def is_as_torch() -> bool:
+def is_as_torch(environment: Mapping[str, str] = os.environ) -> bool:
     """Whether a program that asks torch for Gloo, for NCCL or for no backend gets ours."""
-    return bool(_amount(AS_TORCH, 0))
+    return bool(_amount(AS_TORCH, 0, environment))
 
 
 def check_replicas() -> str:

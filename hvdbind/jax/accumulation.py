@@ -13,7 +13,7 @@ from jax.core import ShapedArray
 from jax.interpreters import batching
 
 from hvdbind.common import job
-from hvdbind.common.elastic import accumulators
+from hvdbind.common.recovery import accumulators
 from hvdbind.contract.framework import Tensor
 from hvdbind.jax.internals import ordered_primitive
 from hvdbind.xla import ffi

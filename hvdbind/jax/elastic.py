@@ -11,6 +11,7 @@ import jax
 
 from hvdbind.common import basics, elastic
 from hvdbind.common.elastic import ObjectState, State
+from hvdbind.common.recovery import raise_if_recoverable
 from hvdbind.common.snapshots import outline_of
 from hvdbind.contract.errors import HostsUpdatedInterrupt
 from hvdbind.jax import trees
@@ -187,5 +188,5 @@ def _translating() -> Iterator[None]:
     except jax.errors.JaxRuntimeError as error:
         text = str(error)
         if ERROR_PREFIX in text and not text.startswith("INVALID_ARGUMENT"):
-            elastic.raise_if_recoverable(error, text)
+            raise_if_recoverable(error, text)
         raise

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hvdbind.common.basics import rank
-from hvdbind.common.elastic import ObjectState, State, abandon_rounds
+from hvdbind.common.elastic import ObjectState, State
+from hvdbind.common.recovery import abandon_rounds
 from hvdbind.common.snapshots import outline_of
 from hvdbind.keras.distribution import distribution_of, distributions_of
 from hvdbind.keras.holdings import Holdings

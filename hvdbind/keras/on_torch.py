@@ -12,7 +12,7 @@ from torch import Tensor
 import hvdbind.torch as hvd
 from hvdbind.common.collectives import run
 from hvdbind.common.compression import compressed
-from hvdbind.common.elastic import accumulators
+from hvdbind.common.recovery import accumulators
 from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.finite import limit_for, not_finite
 from hvdbind.torch.parameters import checksum

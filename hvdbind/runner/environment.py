@@ -31,10 +31,6 @@ def inherited(base: Mapping[str, str]) -> dict[str, str]:
     return {"PYTHONUNBUFFERED": "1", **{k: v for k, v in base.items() if k not in outer}}
 
 
-def is_as_torch(base: Mapping[str, str]) -> bool:
-    return base.get(settings.AS_TORCH, "").strip() not in ("", "0")
-
-
 def with_startup(base: Mapping[str, str]) -> dict[str, str]:
     """An environment in which Python starts with the hook of --as-torch."""
     folders = base["PYTHONPATH"].split(os.pathsep) if base.get("PYTHONPATH") else []

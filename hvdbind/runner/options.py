@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.host import LIBRARY_REMEDY, has_gloo
 from hvdbind.runner import flags, handover
-from hvdbind.runner.environment import is_as_torch, with_startup
+from hvdbind.runner.environment import with_startup
 from hvdbind.runner.flags import UsageError
 from hvdbind.runner.hosts import Host, allocated_hosts, assign, only_here, parse_hosts, read_hosts
 from hvdbind.runner.plan import Elasticity, Plan
@@ -68,10 +68,11 @@ def make_plan(options: Namespace, as_horovodrun: bool = False) -> Plan:
     if prefers_mpi and engine == "auto" and not elasticity and handover.has_mpi(environment):
         launcher = "mpi"
     _mention_idle_flags(options, bool(elasticity), launcher)
-    if is_as_torch(environment) and engine == "horovod":
+    as_torch = settings.is_as_torch(environment)
+    if as_torch and engine == "horovod":
         raise UsageError("--as-torch needs the native engine. Leave the engine at auto")
     is_horovods = as_horovodrun or options.as_horovod or engine == "horovod"
-    for_torch = not elasticity and (is_as_torch(environment) or not is_horovods)
+    for_torch = options.torch_distributed or as_torch or not (elasticity or is_horovods)
     return Plan(
         command=options.command,
         assignments=_assignments(options, environment),
@@ -88,7 +89,7 @@ def make_plan(options: Namespace, as_horovodrun: bool = False) -> Plan:
         verbose=options.verbose,
         elasticity=elasticity,
         handover=launcher,
-        for_torch=for_torch or options.torch_distributed,
+        for_torch=for_torch,
     )
 
 
@@ -198,7 +199,7 @@ def _environment(options: Namespace, engine: str) -> dict[str, str]:
         flagged.update({settings.INTERFACE: names, "NCCL_SOCKET_IFNAME": names})
     ours = {name: value for name, value in options.assignments.items() if _is_setting(name)}
     environment = {**settings.environment(), **flagged, **ours, settings.ENGINE: engine}
-    return _with_folders(environment, options.as_horovod, is_as_torch(environment))
+    return _with_folders(environment, options.as_horovod, settings.is_as_torch(environment))
 
 
 def _with_folders(variables: dict[str, str], as_horovod: bool, as_torch: bool) -> dict[str, str]:
@@ -215,7 +216,7 @@ def _assignments(options: Namespace, environment: Mapping[str, str]) -> dict[str
     theirs = {name: value for name, value in options.assignments.items() if not _is_setting(name)}
     if "PYTHONPATH" not in theirs:
         return theirs
-    return _with_folders(theirs, options.as_horovod, is_as_torch(environment))
+    return _with_folders(theirs, options.as_horovod, settings.is_as_torch(environment))
 
 
 def _ssh_options(options: Namespace) -> list[str]:

@@ -14,7 +14,6 @@ from hvdbind.bootstrap.worker_events import DISAGREES, JOINED, LEFT, Membership
 from hvdbind.runner import torch_variables
 from hvdbind.runner.backend import Agent, Backend
 from hvdbind.runner.elastic_job import ElasticJob
-from hvdbind.runner.environment import is_as_torch
 from hvdbind.runner.hosts import HERE, assign
 from hvdbind.runner.plan import Plan
 from hvdbind.runner.signals import Signals
@@ -54,7 +53,7 @@ def supervise(
             else:
                 members = _run(group, plan, list(hosts) or assign(plan.hosts, plan.size))
             failed = [number for number in members if group.workers[number].status]
-            if is_as_torch(plan.environment) and not group.is_ending:
+            if settings.is_as_torch(plan.environment) and not group.is_ending:
                 _mention_unused_backend(group)
         finally:
             group.stop()

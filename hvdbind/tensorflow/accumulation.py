@@ -9,7 +9,7 @@ from typing import Any, Callable
 import tensorflow as tf
 
 from hvdbind.bootstrap import settings
-from hvdbind.common.elastic import accumulators
+from hvdbind.common.recovery import accumulators
 from hvdbind.contract.framework import Tensor
 from hvdbind.tensorflow import python_op
 from hvdbind.tensorflow.naming import has_program_order

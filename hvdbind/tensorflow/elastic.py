@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from hvdbind.common import elastic
 from hvdbind.common.basics import rank
-from hvdbind.common.elastic import ObjectState, State, abandon_rounds
+from hvdbind.common.elastic import ObjectState, State
+from hvdbind.common.recovery import abandon_rounds, raise_if_recoverable
 from hvdbind.common.snapshots import outline_of, trace
 from hvdbind.tensorflow.functions import broadcast_object, has_state, read, variables_in, write
 
@@ -36,7 +37,7 @@ def _translating() -> Iterator[None]:
         yield
     except (tf.errors.FailedPreconditionError, tf.errors.UnknownError) as error:
         if _COLLECTIVE.search(error.message):
-            elastic.raise_if_recoverable(error, error.message)
+            raise_if_recoverable(error, error.message)
         raise
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdbind.common.elastic import accumulators
+from hvdbind.common.recovery import accumulators
 from hvdbind.tensorflow.tracing import is_input, is_variable_read
 
 

@@ -28,7 +28,7 @@ from hvdbind.bootstrap.gpu_neighbours import has_nccl_group
 from hvdbind.common import job
 from hvdbind.common.collectives import start, wait_for_all
 from hvdbind.common.compression import NoneCompressor
-from hvdbind.common.elastic import accumulators
+from hvdbind.common.recovery import accumulators
 from hvdbind.common.snapshots import instances
 from hvdbind.contract.engine import Handle
 from hvdbind.contract.errors import HorovodInternalError

@@ -27,11 +27,15 @@ class _Finder(importlib.abc.MetaPathFinder):
         if fullname != _MODULE:
             return None
         sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(fullname)
-        if spec:
-            load = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (load(module), _change(module))
-        return spec  # type: ignore[no-any-return]
+        if spec := importlib.util.find_spec(fullname):
+            loader: Any = spec.loader
+            loader.exec_module = functools.partial(_load_and_change, loader.exec_module)
+        return spec
+
+
+def _load_and_change(load: Any, module: Any) -> None:
+    load(module)
+    _change(module)
 
 
 def _change(module: Any) -> None:

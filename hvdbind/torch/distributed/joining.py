@@ -28,10 +28,11 @@ def join_as_launched(rank: int, size: int) -> bool:
             basics.shutdown()
         settings.give_launch(_formed := None)
     launch = settings.launch()
+    is_open = not job.running and launch.worker is None  # an elastic job's launcher has the say
     if launch.size == 1 and launch.worker is None and (rank, size) == (-1, -1):
         rank, size = settings.torch_place()  # which a process that it has started may have set
     is_set_by_hand = launch.launcher == "torchrun" and launch.local_size is None
-    if not job.running and (is_set_by_hand or not _fits(rank, size, launch.rank, launch.size)):
+    if is_open and (is_set_by_hand or not _fits(rank, size, launch.rank, launch.size)):
         return False
     basics.init()
     _check_place(rank, size)
@@ -66,7 +67,7 @@ def _check_place(rank: int, size: int) -> None:
         raise ValueError(
             f"torch.distributed was given rank {rank} of {size}, but hvd.init() has made this "
             f"process rank {basics.rank()} of {basics.size()}. Leave both out, or call "
-            "init_process_group before hvd.init()."
+            "init_process_group before hvd.init() in a job that is not elastic."
         )
 
 

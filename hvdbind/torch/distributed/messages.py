@@ -46,14 +46,13 @@ class _Claim:
         self._seconds = 0.0
         self.bound: Future[NotifyingHandle] = Future()
 
-    def bind(self, source: int) -> bool:
+    def bind(self, source: int) -> None:
         if not self.bound.set_running_or_notify_cancel():
-            return False
+            return
         try:
             self.bound.set_result(self._receive(source))
         except Exception as error:
             self.bound.set_exception(error)
-        return True
 
     def limit(self, seconds: float) -> None:
         self._seconds = seconds

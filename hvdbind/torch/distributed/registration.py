@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from hvdbind.bootstrap import settings
-from hvdbind.common import basics, elastic
+from hvdbind.common import basics, recovery
 from hvdbind.torch.distributed import accelerate, ddp, joining, series, store
 from hvdbind.torch.distributed.collectives import Collectives
 from hvdbind.torch.distributed.group import BACKEND, DEVICES, World
@@ -32,7 +32,7 @@ def register() -> None:
     dist.monitored_barrier = c10d.monitored_barrier = _for_ours_too(c10d.monitored_barrier)
     series.follow_callbacks()
     accelerate.allow_backend()
-    elastic.followers.append(Regrouping())
+    recovery.followers.append(Regrouping())
     if settings.is_elastic():
         ddp.follow_models()
 

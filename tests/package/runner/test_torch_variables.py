@@ -44,7 +44,7 @@ def test_the_users_own_values_hold(programs):
         (["--as-horovod"], set()),
         (["--as-horovod", "--torch-distributed"], set(OUTER_TORCHRUN)),
         (["--as-horovod", "--as-torch"], set(OUTER_TORCHRUN)),
-        ([*ELASTIC, "--as-torch"], set()),
+        ([*ELASTIC, "--as-torch"], {"RANK", "WORLD_SIZE"}),
         ([*ELASTIC, "--torch-distributed"], {"RANK", "WORLD_SIZE"}),
     ],
 )

@@ -7,7 +7,8 @@ PROGRAM = """
     from harness.distributed_calls import compare
     rank = int(sys.argv[1])
     dist.init_process_group("hvdbind", f"tcp://{sys.argv[2]}:29500", rank=rank, world_size=3)
-    assert (hvd.rank(), hvd.local_rank(), hvd.local_size()) == [(0, 0, 2), (1, 0, 1), (2, 1, 2)][rank]
+    assert hvd.rank() == rank
+    assert (hvd.local_rank(), hvd.local_size()) == [(0, 2), (0, 1), (1, 2)][rank]
     compare("messages_from_any_rank", dist.group.WORLD, dist.new_group(backend="gloo"))
     assert hvd.allreduce(torch.tensor(rank + 1), op=hvd.Sum) == 6
     """

@@ -81,7 +81,7 @@ def test_the_function_may_make_the_group_and_the_model_itself(programs):
     optimizer = momentum_sgd(inner.parameters())
 
     def train(state):
-        dist.init_process_group("hvdbind")
+        dist.init_process_group("nccl", rank=int(os.environ["RANK"]), world_size=hvd.size())
         model = state.keep = DistributedDataParallel(inner)
         while state.step < len(SIZES):
             die_if_due(state.step)
@@ -92,7 +92,7 @@ def test_the_function_may_make_the_group_and_the_model_itself(programs):
 
     run(hvd.elastic.TorchState(inner, optimizer, step=0), train)
     """
-    command = [*HVDRUN, "-np", "3", "--min-np", "1", *programs.script(START + source)]
+    command = [*HVDRUN, "-np", "3", "--min-np", "1", "--as-torch", *programs.script(START + source)]
     assert programs.run(command, DEATHS="0@3 2@7").stdout.count("as one process") == 1
 
 
