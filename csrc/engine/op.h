@@ -62,20 +62,22 @@ struct Op : Keyed {
     const Plan* plan = nullptr;
     std::vector<Buffer> buffers;
     std::unique_ptr<Assistant> assistant;
-    Bytes shares;              // this rank's, and once it has ended those of all members
-    uint8_t flags = 0;         // likewise
-    bool is_blocking = false;  // the submitter waits at once
-    bool is_refusal = false;   // it stands for an op that could not be submitted, for `fault`
+    Bytes shares;                // this rank's, and once it has ended those of all members
+    uint8_t flags = 0;           // likewise
+    bool is_blocking = false;    // the submitter waits at once
+    bool is_refusal = false;     // it stands for an op that could not be submitted, for `fault`
+    bool has_timed_out = false;  // always the owner's, like `limit_seconds`
 
     int last_rank = 0;  // the member whose request came last
     std::unique_ptr<Fault> fault;
+    float limit_seconds = 0;
 
     // The rest is the OpTable's.
+    uint32_t blockers = 0;
     uint64_t sequence = 0;
     Op* successor = nullptr;  // which waits for the same key
     double name_taken_until = 0;
     uint64_t ends_seen = 0;  // by the program, when it was submitted
-    uint32_t blockers = 0;
     bool is_abandoned = false;
     bool is_explaining = false;  // it is in a second round, about the mismatch in `fault`
     bool overlaps_itself = false;

@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include <cmath>
+
 #include "python/records.h"
 
 namespace hvdbind::python {
@@ -147,8 +149,8 @@ void Operation::begin(Ref new_plan) {
     plan_ = std::move(new_plan);
     op.reset(plan().core);
     expected_ = plan().expected;
-    is_submitted_ = is_read_ = is_abandoned_ = has_timed_out_ = false;
-    deadline_.store(0, std::memory_order_relaxed);
+    is_submitted_ = is_read_ = is_abandoned_ = op.has_timed_out = false;
+    deadline_ = 0;
     may_have_moved_ = true;
 }
 
@@ -350,31 +352,31 @@ Ref Operation::wait() {
     } catch (const Raised&) {
         const bool can_resume =
             op.plan->kind == Kind::send && op.plan->has_result && !op.plan->in_place;
-        if (!has_timed_out_ && (!op.is_blocking || can_resume)) throw;  // so no message is lost
+        if (!op.has_timed_out && (!op.is_blocking || can_resume)) throw;  // so no message is lost
         const Caught caught;
         abandon();
         caught.raise_again();
     }
     engine.core().note_end_seen();
-    if (has_timed_out_ && is_abandoned_) time_out();
+    if (op.has_timed_out && is_abandoned_) time_out();
     if (op.fault) engine.raise_from("failed", to_python(Label(op)), to_python(*op.fault));
     return collect();
 }
 
 void Operation::limit(double seconds) {
-    limit_seconds_ = seconds;
-    deadline_.store(running_seconds() + seconds, std::memory_order_relaxed);
+    const double deadline = std::ceil(10 * (running_seconds() + seconds));
+    deadline_ = deadline < UINT32_MAX ? static_cast<uint32_t>(deadline) : 0;
+    op.limit_seconds = static_cast<float>(seconds);
 }
 
 bool Operation::is_overdue() const {
-    const double deadline = deadline_.load(std::memory_order_relaxed);
-    return deadline != 0 && !op.has_ended() && running_seconds() > deadline;
+    return deadline_ != 0 && !op.has_ended() && 10 * running_seconds() > deadline_;
 }
 
 void Operation::time_out() {
-    has_timed_out_ = true;
+    op.has_timed_out = true;
     EngineOwner& engine = plan().engine;
-    engine.raise_from("timed_out", to_python(Label(op)), real(limit_seconds_),
+    engine.raise_from("timed_out", to_python(Label(op)), real(op.limit_seconds),
                       to_python(engine.core().survey()));
 }
 

@@ -58,8 +58,8 @@ class Operation {
     Ref wait();
 
     // Once that time has passed, a wait abandons the op and raises. Every later one raises too.
-    void limit(double seconds);
-    bool is_overdue() const;  // needs no GIL
+    void limit(double seconds);  // before any wait
+    bool is_overdue() const;     // needs no GIL
     [[noreturn]] void time_out();
 
     bool is_in_flight() const { return is_submitted_ && !op.has_ended(); }
@@ -103,9 +103,7 @@ class Operation {
     std::shared_ptr<const Expectation> expected_;
     Ref staging_;  // which the op's assistant calls
     Ref results_;
-    double limit_seconds_ = 0;
-    std::atomic<double> deadline_{0};  // 0 for none
-    bool has_timed_out_ = false;
+    uint32_t deadline_ = 0;  // in tenths of a running second, since ops may be many. 0 for none.
     bool is_submitted_ = false;
     bool is_abandoned_ = false;
     bool is_read_ = false;        // by the torch reader
