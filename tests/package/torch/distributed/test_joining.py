@@ -2,6 +2,8 @@
 
 import pytest
 
+from harness.torchrun import TORCHRUN
+
 pytestmark = pytest.mark.engines("shm")
 
 
@@ -77,6 +79,18 @@ def test_ours_may_be_a_group_beside_gloo(programs):
         assert (own, ours.name(), dist.group.WORLD.name()) == (3, "hvdbind", "gloo")
         """
     programs.job(2, source)
+
+
+def test_gloo_may_be_a_group_beside_ours_under_torchrun(programs):
+    source = """
+        import torch, torch.distributed as dist, hvdbind.torch.distributed
+        dist.init_process_group("hvdbind")
+        gloo = dist.new_group(backend="gloo")
+        dist.all_reduce(own := torch.tensor(dist.get_rank() + 1), group=gloo)
+        assert (own, gloo.name(), dist.group.WORLD.name()) == (3, "gloo", "hvdbind")
+        dist.destroy_process_group()
+        """
+    programs.run([*TORCHRUN, "--nproc-per-node=2", "--no-python", *programs.script(source)])
 
 
 def test_as_torch_it_takes_over_and_keeps_the_name_that_was_asked_for(programs):
