@@ -78,11 +78,12 @@ def _taking_over(make_group: Any) -> Any:
     """`get_backend` still gives the name that was asked for, by which programs choose devices."""
 
     @functools.wraps(make_group)
-    def make(size: int, rank: int, ranks: Any, backend: str, *rest: Any, **options: Any) -> Any:
-        if not _is_ours(backend):
-            return make_group(size, rank, ranks, backend, *rest, **options)
-        ours = dist.Backend(BACKEND)
-        group, group_store = make_group(size, rank, ranks, ours, *rest, **options)
+    def make(*arguments: Any, **options: Any) -> Any:
+        call = inspect.signature(make_group).bind(*arguments, **options)
+        if not _is_ours(backend := call.arguments["backend"]):
+            return make_group(*arguments, **options)
+        call.arguments["backend"] = dist.Backend(BACKEND)
+        group, group_store = make_group(*call.args, **call.kwargs)
         if isinstance(group, ProcessGroup):
             c10d._world.pg_map[group] = backend, group_store
         return group, group_store
