@@ -10,6 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from harness.torch_training import batch, make_model, momentum_sgd, train
 
+# In torch 2.4, freeing a Gloo group holds the GIL and waits for threads that may still need it.
+_kept = []
+
 
 def with_ddp(group, **options):
     model = DistributedDataParallel(make_model(dist.get_rank()), process_group=group, **options)
@@ -56,6 +59,7 @@ def check():
 
     dist.init_process_group("hvdbind", timeout=timedelta(minutes=5))
     ours, gloo = dist.group.WORLD, dist.new_group(backend="gloo")
+    _kept.append(gloo)
     for name in CASES:
         compare(name, ours, gloo)
     for training in (
