@@ -56,7 +56,7 @@ class Work(dist.Work):
         self._origin = origin
         tensors = outputs or inputs  # as in a gather, where only the root has outputs
         self._delivery = Delivery(tensors) if any(each.is_cuda for each in tensors) else None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._future: Any = None
         self._has_ended = False
 
@@ -72,14 +72,15 @@ class Work(dist.Work):
         self._handle.when_done(finish)
 
     def _settle(self) -> None:
-        if self._has_ended:
-            return
-        with self._delivery.aside() if self._delivery else nullcontext():
-            results = self._handle.wait()
-            with self._lock:
+        """One thread at a time, since a handle makes its results in the wait."""
+        with self._lock:
+            if self._has_ended:
+                return
+            with self._delivery.aside() if self._delivery else nullcontext():
+                results = self._handle.wait()
                 if self._finish:
                     self._finish(results)
-                self._finish, self._has_ended = None, True
+            self._finish, self._has_ended = None, True
 
     @eager_only
     def wait(self, timeout: timedelta | None = None) -> bool:

@@ -149,6 +149,15 @@ def test_an_op_that_nobody_waits_for_fills_its_outputs_and_is_freed(hvd):
 
 
 @in_a_group
+def test_a_wait_and_the_filling_that_needs_none_do_not_collide(hvd):
+    """The results of a sparse sum have a new shape each time, and so are made in the wait."""
+    for turn in range(300):
+        rows = [torch.arange(9.0) * (torch.arange(9) > (turn + r) % 8) for r in range(hvd.size())]
+        dist.all_reduce(own := rows[hvd.rank()].to_sparse(), async_op=True).wait()
+        assert_close(own.to_dense(), sum(rows))
+
+
+@in_a_group
 def test_a_barrier_waits_for_an_output_that_another_thread_is_filling(hvd):
     parts, filling = [torch.zeros(()) for _ in range(hvd.size())], threading.Event()
 
