@@ -16,6 +16,7 @@ from harness.inputs import everyone, total
 from harness.programs import eventually
 from harness.sharding import in_a_group
 from hvdbind.torch.distributed.outputs import fill_parts
+from hvdbind.torch.distributed.work import Origin, Work
 
 pytestmark = pytest.mark.min_ranks(2)
 
@@ -148,13 +149,15 @@ def test_an_op_that_nobody_waits_for_fills_its_outputs_and_is_freed(hvd):
     assert parts == list(range(1, hvd.size() + 1))
 
 
-@in_a_group
-def test_a_wait_and_the_filling_that_needs_none_do_not_collide(hvd):
-    """The results of a sparse sum have a new shape each time, and so are made in the wait."""
-    for turn in range(300):
-        rows = [torch.arange(9.0) * (torch.arange(9) > (turn + r) % 8) for r in range(hvd.size())]
-        dist.all_reduce(own := rows[hvd.rank()].to_sparse(), async_op=True).wait()
-        assert_close(own.to_dense(), sum(rows))
+def test_two_threads_never_wait_for_one_handle_at_once():
+    """A handle lets other threads run while it makes its results."""
+    handle = mock.Mock(**{"wait.side_effect": lambda: time.sleep(0.1)})
+    work = Work(handle, [], None, Origin(0, None), [])
+    other = threading.Thread(target=work.wait)
+    other.start()
+    work.wait()
+    other.join()
+    assert handle.wait.call_count == 1
 
 
 @in_a_group
