@@ -1,4 +1,4 @@
-"""The folder that holds a state's commits on disk. docs/durable.md describes the format.
+"""The folder that holds a state's commits on disk. docs/elastic.md describes the format.
 
 Each part of a commit is a folder that takes its name only once it is whole and synced. So whatever
 has such a name and does not match its checksums was damaged afterwards.

@@ -167,7 +167,7 @@ def test_hvdrun_inside_srun_is_a_job_for_each_task(programs, slurm, program):
 
 
 def test_the_ranks_of_the_documented_batch_script_save_at_its_signal(programs, slurm):
-    page = (ROOT / "docs" / "clusters.md").read_text()
+    page = (ROOT / "docs" / "launching.md").read_text()
     (programs.folder / "job.sh").write_text(re.search(r"(?s)(#!/bin/bash\n#SBATCH.*?)```", page)[1])
     (programs.folder / "train.py").write_text(textwrap.dedent(SAVER))
     # The command is there only where hvdbind is installed, and not where it runs from a checkout.
