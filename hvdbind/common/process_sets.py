@@ -9,7 +9,7 @@ from typing import Any
 
 from hvdbind.bootstrap import settings
 from hvdbind.common import job
-from hvdbind.contract.engine import Members
+from hvdbind.contract.engine import UNREGISTERED, Members
 
 
 def parse_ranks(ranks_or_comm: Any, argument: str) -> Any:
@@ -77,6 +77,28 @@ class ProcessSet:
 global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
 
+
+class _HostSet(ProcessSet):
+    """The ranks of this rank's host in the current job. Nobody registers it, so nobody waits."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __reduce__(self) -> str:
+        return "host_process_set"
+
+    @property
+    def process_set_id(self) -> int | None:  # type: ignore[override]
+        return UNREGISTERED if job.running else None
+
+    @property
+    def ranks(self) -> list[int] | None:  # type: ignore[override]
+        return list(members_of(self).ranks) if job.running else None
+
+
+host_process_set = _HostSet()
+_STORED_HOST = [UNREGISTERED]  # which is no rank
+
 _registered: list[ProcessSet] = []
 _given: list[ProcessSet] = []  # to init(); they come back after each reset
 _after_reset = False
@@ -87,10 +109,25 @@ def members_of(process_set: ProcessSet) -> Members:
     try:
         return known[process_set.process_set_id]  # type: ignore[index]
     except (KeyError, AttributeError):
+        if process_set is host_process_set:
+            return _members_of_host()
         raise ValueError(
             f"{process_set!r} is not a registered process set. "
             "Pass a ProcessSet to init() or add_process_set() first."
         ) from None
+
+
+def _members_of_host() -> Members:
+    current = job.current()
+    if current.engine.name == "horovod":
+        raise ValueError(
+            "sync_hosts_every does not run on the Horovod engine, which cannot reduce within a "
+            "host without a registered process set. Set HVDBIND_ENGINE=auto."
+        )
+    network = current.engine._connection.network  # type: ignore[attr-defined]
+    hosts = network.hosts if network else [0] * current.place.size
+    own = hosts[current.place.rank]
+    return Members(UNREGISTERED, tuple(rank for rank, host in enumerate(hosts) if host == own))
 
 
 def own_members(process_set: ProcessSet) -> Members:
@@ -232,8 +269,10 @@ class _SetByRanks(ProcessSet):
 def store_set(process_set: ProcessSet) -> list[int] | None:
     """A set as a graph or a copy keeps it, since those may outlive the id that it had.
 
-    None stands for the global set, whose ranks change with the job.
+    The ranks of the global set, which is None here, and those of a host change with the job.
     """
+    if process_set is host_process_set:
+        return list(_STORED_HOST)
     return None if process_set is global_process_set else list(process_set.ranks or ())
 
 
@@ -244,4 +283,4 @@ def restore_set(ranks: Sequence[int] | None) -> ProcessSet:
 @lru_cache(maxsize=1024)
 def _set_with_ranks(ranks: tuple[int, ...]) -> ProcessSet:
     """One object for equal ranks, as the plans of earlier ops are found by it."""
-    return _SetByRanks(ranks)
+    return host_process_set if list(ranks) == _STORED_HOST else _SetByRanks(ranks)

@@ -22,8 +22,8 @@ from numpy.typing import NDArray
 from hvdbind import _native
 from hvdbind.bootstrap import settings
 from hvdbind.common import job
-from hvdbind.common.process_sets import ProcessSet, own_members
-from hvdbind.contract.errors import DIFFERENCE, ReplicasDiffer
+from hvdbind.common.process_sets import ProcessSet, host_process_set, own_members
+from hvdbind.contract.errors import DIFFERENCE, HorovodInternalError, ReplicasDiffer
 from hvdbind.contract.ops import name_ranks
 from hvdbind.status import posting
 
@@ -107,6 +107,11 @@ _ADVICE = (
     "The usual causes are a missing broadcast at the start or after join(), a scheduler that steps "
     "on only some ranks, and an optimizer that bypasses step(). If they are meant to differ, set "
     f"{settings.CHECK_REPLICAS}=off."
+)
+
+NO_JOIN = (
+    "A rank has called join() while others still train, which sync_hosts_every does not allow: it "
+    "would miss the exchanges between hosts. Give every rank the same number of steps."
 )
 
 # Whatever is about to broadcast the weights. Until it has, they may differ.
@@ -211,6 +216,9 @@ class ReplicaCheck:
     def contribute(self, measure: Callable[[], Replica]) -> list[int]:
         """WIDTH numbers, of which the first is 1. Call it before the step moves a weight."""
         posting.count_step()
+        return self._numbers(measure)
+
+    def _numbers(self, measure: Callable[[], Replica]) -> list[int]:
         self._bypassed, self._is_waiting = None, self._must_wait()
         if self._is_waiting:
             self._delay -= 1
@@ -219,7 +227,7 @@ class ReplicaCheck:
         counts = _Counts(1, comparing, self._mode == "off", self._mode == "error")
         if not comparing:
             return [*map(int, counts), *[0] * 2 * _DIGITS]
-        return [*map(int, counts), *_spread(_combine(each.value for each in self._checksums))]
+        return [*map(int, counts), *spread(each.value for each in self._checksums)]
 
     def _measure(self, measure: Callable[[], Replica]) -> bool:
         """False until the weights have moved, as many programs broadcast after the first batch."""
@@ -240,6 +248,8 @@ class ReplicaCheck:
 
     def conclude(self, totals: Sequence[int], add_up: AddUp) -> None:
         """Every rank in the step reaches the same verdict. `add_up` runs only after a bad one."""
+        if self._process_set is host_process_set and totals[0] != host_process_set.size():
+            raise HorovodInternalError(NO_JOIN)
         if self._is_waiting:
             return
         try:
@@ -257,7 +267,7 @@ class ReplicaCheck:
         self._steps_apart += 1
         if counts.comparing == counts.present:
             self._back_off()
-            if _are_equal(digits, counts.present):
+            if are_equal(digits, counts.present):
                 self._steps_apart, self.needs_values = 0, False
             else:
                 ranks = own_members(self._process_set).ranks
@@ -281,14 +291,14 @@ class ReplicaCheck:
     def _examine(self, counts: _Counts, step: Step) -> None:
         """Reports the first parameter, and the learning rate, if they differ beyond rounding."""
         unreadable = any(each.nbytes and not each.read for each in self._checksums)
-        digits = [number for each in self._checksums for number in _spread(_combine([each.value]))]
+        digits = [number for each in self._checksums for number in spread([each.value])]
         unready, *totals = step.add_up([int(unreadable), *digits])
         self.needs_values = True
         if unready:
             self._countdown = 0
             return
         rows = np.reshape(totals, (-1, 2 * _DIGITS)).tolist()
-        *equal, rates_are_equal = (_are_equal(row, counts.present) for row in rows)
+        *equal, rates_are_equal = (are_equal(row, counts.present) for row in rows)
         *parameters, rates = self._checksums
         suspects = (parameter for parameter, is_equal in zip(parameters, equal) if not is_equal)
         drifts = filter(None, (self._judge(f"parameter {p.name!r}", p, step) for p in suspects))
@@ -327,16 +337,31 @@ class ReplicaCheck:
             _warn_once(message)
 
 
-def _combine(values: Iterable[int]) -> int:
+class AnchorCheck(ReplicaCheck):
+    """For the exchanges between hosts, which are rare and slow enough to compare in each."""
+
+    def contribute(self, measure: Callable[[], Replica]) -> list[int]:
+        return self._numbers(measure)
+
+    def _restart(self, current: job.Job) -> None:
+        super()._restart(current)
+        self._trained = True
+
+    def _back_off(self) -> None:
+        pass
+
+
+def _combine(values: Iterable[float]) -> int:
     return zlib.crc32(repr(list(values)).encode())
 
 
-def _spread(value: int) -> list[int]:
-    digits = value.to_bytes(_DIGITS, "little")
+def spread(values: Iterable[float]) -> list[int]:
+    """A few small numbers, whose sums over the ranks show whether all have the same values."""
+    digits = _combine(values).to_bytes(_DIGITS, "little")
     return [*digits, *(digit**2 for digit in digits)]
 
 
-def _are_equal(totals: Sequence[int], ranks: int) -> bool:
+def are_equal(totals: Sequence[int], ranks: int) -> bool:
     """Numbers are equal exactly when their variance is 0, which the two sums show."""
     return all(total**2 == ranks * squares for total, squares in zip(totals, totals[_DIGITS:]))
 

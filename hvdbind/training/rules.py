@@ -12,15 +12,17 @@ from hvdbind.bootstrap import settings
 from hvdbind.bootstrap.host import usable_cores
 from hvdbind.common import job
 from hvdbind.common.collectives import Call, run
-from hvdbind.common.process_sets import ProcessSet, global_process_set, members_of
+from hvdbind.common.process_sets import ProcessSet, host_process_set, members_of, store_set
 from hvdbind.common.validation import warn_caller
 from hvdbind.contract.framework import Framework
 from hvdbind.contract.ops import ALLREDUCE, OP_NAMES, Adasum, Average, Sum
 
 
-def may_have_peers() -> bool:
+def may_have_peers(on_this_host: bool = False) -> bool:
     """A rank that is alone acts as if it had, if the user wants its gradients looked at."""
-    return job.current().place.size > 1 or settings.is_elastic() or settings.asks_for_finite_check()
+    place = job.current().place
+    size = place.local_size if on_this_host else place.size
+    return size > 1 or settings.is_elastic() or settings.asks_for_finite_check()
 
 
 def overlap_pays(on_cpu: bool) -> bool:
@@ -56,7 +58,9 @@ class GradientRule(NamedTuple):
     def is_shared(self) -> bool:
         """Whether this rank has anyone to reduce with. Raises for a set that is not registered."""
         members_of(self.process_set)
-        return may_have_peers() and bool(self.process_set.included())
+        return may_have_peers(self.process_set is host_process_set) and bool(
+            self.process_set.included()
+        )
 
     def may_be_shared(self) -> bool:
         """Now or after a reset, which can give this process another rank."""
@@ -64,7 +68,7 @@ class GradientRule(NamedTuple):
 
     def identity(self) -> list[int] | None:
         """Who trains together, in terms that a change of the job's size leaves alone."""
-        return None if self.process_set is global_process_set else self.process_set.ranks
+        return store_set(self.process_set)
 
     @overload
     def add_up(
