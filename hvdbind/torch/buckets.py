@@ -20,6 +20,7 @@ from torch.nn.parameter import is_lazy
 
 from hvdbind import _native
 from hvdbind.common import job
+from hvdbind.contract.ops import ALLREDUCE
 from hvdbind.torch import gradients
 from hvdbind.torch.adapter import TORCH, note_writes
 from hvdbind.torch.compression import BF16Compressor, FP16Compressor, NoneCompressor
@@ -51,10 +52,16 @@ class Packed(NamedTuple):
 
     rule: GradientRule
     tensors: list[Tensor]
-    store: Callable[[list[Tensor]], None]  # leaves the op's results in the gradients
+    store: Callable[[list[Tensor]], Any]  # takes the op's results, as a rule into the gradients
     in_place: bool = True
     inspection: _native.Inspection | None = None  # if the core has packed it
     structure: str = ""  # which gradients are not in their logical order
+    kind: str = ALLREDUCE
+
+
+def is_cast(compression: Any) -> bool:
+    """Whether it changes at most the dtype, and so can take many gradients as one tensor."""
+    return any(compression is known for known in _SENT_AS)
 
 
 class Packer:
@@ -83,7 +90,7 @@ class Packer:
         It must then wait for this op before the program goes on, and pack all before it starts any.
         """
         compression = self._rule.compression
-        if not any(compression is known for known in _SENT_AS):
+        if not is_cast(compression):
             return _compress(self._rule, parameters)
         complete = gradients.dense_gradient if lent is None else gradients.own_dense_gradient
         grads = _read(parameters, complete)

@@ -3,6 +3,7 @@
 import torch
 
 from hvdbind.common.compression import Compressor, NoneCompressor, casting_compressor
+from hvdbind.training.powersgd import PowerSGD
 
 __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 
@@ -18,3 +19,13 @@ class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor
+
+    @staticmethod
+    def powersgd(rank: int = 4) -> PowerSGD:
+        """For `DistributedOptimizer` alone: sends each gradient as two matrices of `rank` columns.
+
+        What those leave out is added to the next step's gradient, which takes one more copy of the
+        gradients on each rank. Gradients that would not shrink, such as those of biases, go whole.
+        Raises ValueError unless `rank` is an integer of 1 or more.
+        """
+        return PowerSGD(rank)

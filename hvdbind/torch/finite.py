@@ -94,6 +94,10 @@ class Sentry:
         if are_new or not self._finding:
             self._finding = finding
 
+    @property
+    def has_finding(self) -> bool:
+        return self._finding is not None
+
     def skips_step(self, is_scaled: Callable[[], bool], can_skip: bool) -> bool:
         """For a step that is about to move the weights. It may warn or raise instead."""
         finding, self._finding = self._finding, None

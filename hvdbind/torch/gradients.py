@@ -7,7 +7,7 @@ import importlib
 import math
 from collections.abc import Iterable
 from numbers import Real
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -140,6 +140,11 @@ def store(parameter: Tensor, result: Tensor) -> None:
         grad.copy_(result)
 
 
+def store_dense(parameter: Tensor, result: Tensor) -> None:
+    """A gradient that it has to make gets the parameter's own layout."""
+    unmark(own_dense_gradient(parameter).copy_(result))
+
+
 # Clipping by the global norm, for `clip_norm`.
 
 _EPSILON = 1e-6  # as in `torch.nn.utils.clip_grad_norm_`
@@ -166,6 +171,15 @@ def check_clip_norm(limit: float | None, op: int) -> float | None:
 def clip(groups: Groups, limit: float, scale: Tensor | None) -> Tensor:
     """Returns the norm from before. A fused optimizer has yet to divide them by `scale`."""
     values = [_values(p) for p in parameters_of(groups) if p.grad is not None]
+    return clip_values(values, limit, scale)
+
+
+@torch.no_grad()
+def clip_values(
+    values: list[Tensor], limit: float, scale: Tensor | None,
+    complete: Callable[[Tensor], Tensor] = lambda norm: norm,
+) -> Tensor:  # fmt: skip
+    """`complete` gives the norm of all gradients from that of these, if they are only a part."""
     if not values:
         return torch.zeros((), device="cpu")
     alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
@@ -173,7 +187,7 @@ def clip(groups: Groups, limit: float, scale: Tensor | None) -> Tensor:
         alike.setdefault((tensor.device, tensor.dtype), []).append(tensor)
     norms = torch.cat([_norms(tensors).to(values[0].device) for tensors in alike.values()])
     # Sorted, since the ranks may list their parameters in different orders and must round alike.
-    norm: Tensor = torch.linalg.vector_norm(norms.sort().values)
+    norm = complete(torch.linalg.vector_norm(norms.sort().values))
     if scale is not None:
         norm = norm / scale.to(norm.device).reshape(())
     if limit < math.inf:

@@ -20,8 +20,10 @@ from hvdbind.torch.compression import Compression
 from hvdbind.torch.gradients import check_clip_norm
 from hvdbind.torch.mpi_ops import allreduce_async
 from hvdbind.torch.parameters import name_parameters, parameters_of
-from hvdbind.torch.stepping import Arguments, OwnStep, Steps, copied_steps, new_steps
+from hvdbind.torch.stepping import Arguments, Steps, copied_steps, new_steps
 from hvdbind.torch.sync_batch_norm import adopt_torch_layers
+from hvdbind.torch.techniques import separable
+from hvdbind.torch.techniques.plain import OwnStep
 from hvdbind.training.rules import check_passes, resolve_groups
 
 # Horovod's attributes, each with the field of `Arguments` that it shows.
@@ -48,6 +50,7 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
     clip_norm: float | None = None,
+    shard_state: bool = False,
 ) -> Any:
     """Makes `optimizer` reduce its gradients over the ranks before each step, and returns it.
 
@@ -75,6 +78,7 @@ def DistributedOptimizer(
             f"not {type(optimizer).__name__}."
         )
     nested = _stepping_together(optimizer, op)
+    steps_of(optimizer).technique.check_whole()
     arguments = Arguments(
         names=name_parameters(optimizer, named_parameters),
         groups=resolve_groups(num_groups, groups),
@@ -86,6 +90,8 @@ def DistributedOptimizer(
         compression=compression,
         sparse_as_dense=sparse_as_dense,
         clip_norm=check_clip_norm(clip_norm, op),
+        shard_state=bool(shard_state),
+        by_element=bool(shard_state) and _steps_by_element(optimizer),
     )
     steps = new_steps(arguments)
     for each in nested:
@@ -97,12 +103,26 @@ def DistributedOptimizer(
     return optimizer
 
 
+def _steps_by_element(optimizer: Any) -> bool:
+    if len(nested_optimizers(optimizer)) > 1 or not isinstance(optimizer, torch.optim.Optimizer):
+        raise separable.refusal(type(optimizer).__name__, "is a wrapper around another")
+    return separable.steps_by_element(optimizer, own_class(optimizer))
+
+
+def own_class(optimizer: Any) -> type:
+    """The one that it had before it was made distributed."""
+    kind = type(optimizer)
+    return kind.__mro__[1] if isinstance(optimizer, _DistributedOptimizer) else kind
+
+
 def _adopt_wrappers(reference: weakref.ref[Any]) -> None:
     """A wrapper that was put around the optimizer later must not read local gradients either."""
     optimizer = reference()
     if optimizer is None or optimizer.backward_passes_per_step > 1:  # its step may end no round
         return
     for wrapper in callers_that_read_gradients(optimizer):
+        if steps_of(optimizer).technique.shards_state:
+            raise separable.refusal(type(wrapper).__name__, "reads the gradients around its step")
         if not isinstance(wrapper, _DistributedOptimizer):
             _become_distributed(wrapper)
             _attach(wrapper, optimizer._hvdbind)
@@ -224,6 +244,10 @@ def _horovod_subclass(base: Any) -> type:
     for name in ("first_step", "second_step"):  # SAM moves the weights in these
         if hasattr(base, name):
             setattr(Distributed, name, _on_reduced_gradients(getattr(base, name)))
+    if hasattr(base, "state_dict") and hasattr(base, "load_state_dict"):
+        Distributed.state_dict, Distributed.load_state_dict = _with_added_state(base)
+    if not hasattr(base, "consolidate_state_dict"):
+        Distributed.consolidate_state_dict = _Consolidation()
     if not hasattr(base, "grad_norm"):
         Distributed.grad_norm = _GradNorm()
     Distributed.__name__ = base.__name__
@@ -235,6 +259,41 @@ class _GradNorm:
 
     def __get__(self, optimizer: Any, owner: type | None = None) -> Tensor | None:
         return None if optimizer is None else steps_of(optimizer).grad_norm
+
+
+def _with_added_state(base: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    @functools.wraps(base.state_dict)
+    def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        own = functools.partial(base.state_dict, self, *args, **kwargs)
+        return self._hvdbind.technique.state_dict(self, own)
+
+    @functools.wraps(base.load_state_dict)
+    def load_state_dict(self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        def own(given: Any) -> Any:
+            return base.load_state_dict(self, given, *args, **kwargs)
+
+        return self._hvdbind.technique.load_state_dict(self, own, state_dict)
+
+    return state_dict, load_state_dict
+
+
+class _Consolidation:
+    """Only an optimizer that needs this method has it, since trainers such as Lightning ask."""
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> Callable[..., None]:
+        if optimizer is None or not (technique := optimizer._hvdbind.technique).differs_by_rank:
+            raise AttributeError("This optimizer's state is whole on every rank.")
+
+        def consolidate_state_dict(to: int = 0) -> None:
+            """Readies `state_dict()` on the rank `to`, until the next step. Every rank calls it."""
+            technique.consolidate(optimizer, to)
+
+        return consolidate_state_dict
+
+
+def is_zero(optimizer: Any) -> bool:
+    """Whether it shards its own state, as torch's ZeroRedundancyOptimizer does."""
+    return hasattr(own_class(optimizer), "consolidate_state_dict")
 
 
 def _on_reduced_gradients(method: Callable[..., Any]) -> Callable[..., Any]:

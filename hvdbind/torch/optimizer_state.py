@@ -17,7 +17,13 @@ from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.common.snapshots import is_plain_object, refill
 from hvdbind.torch import gradients
 from hvdbind.torch.adapter import TORCH, is_expanded
-from hvdbind.torch.optimizer import ADDED_ATTRIBUTES, nested_optimizers
+from hvdbind.torch.optimizer import (
+    ADDED_ATTRIBUTES,
+    is_zero,
+    nested_optimizers,
+    own_class,
+    steps_of,
+)
 from hvdbind.torch.parameters import parameters_of, shape_of
 from hvdbind.torch.snapshots import ABOUT_THE_RANK, LiveTensors, is_data
 
@@ -34,10 +40,13 @@ def broadcast_optimizer_state(
     """Gives `optimizer` the state that it has on `root_rank`. It takes no step.
 
     That includes the options of its groups, its attributes that hold data, and the state of any
-    optimizer that it wraps. One that is sharded by rank keeps its own shard.
+    optimizer that it wraps. An attribute stays as it is if the last word of its name is `rank`,
+    `world_size`, `num_replicas` or `device`. One that is sharded by rank keeps its own shard. With
+    `shard_state`, each rank takes its share of a state that the root has just loaded.
 
     After an empty state, trainable parameters have zero gradients, as in Horovod. `model` tells
-    which of those are sparse. `process_set` and the errors are those of `broadcast`.
+    which of those are sparse. The call hides them from `torch.distributed.checkpoint.state_dict`,
+    which would otherwise load no state. `process_set` and the errors are those of `broadcast`.
     """
     if not getattr(optimizer, "state", None):
         _provide_gradients(optimizer, model)
@@ -61,6 +70,7 @@ def broadcast_optimizer_state(
 class Contents(NamedTuple):
     attributes: list[dict[str, Any]]  # for the optimizer, and then for each that it wraps
     state_dict: Any  # only from a class that makes its own
+    added: Any = None  # by the technique of a DistributedOptimizer
 
 
 class WholeState:
@@ -90,12 +100,15 @@ class WholeState:
             return Contents([_core(self._optimizer)], None)
         live = self.live()
         attributes = [{**_data(each, live), **_core(each)} for each in self._nested]
-        makes_its_own = getattr(type(self._optimizer), "state_dict", None) not in (
-            None,
-            torch.optim.Optimizer.state_dict,
-        )
-        is_at_hand = makes_its_own and not hasattr(self._optimizer, "consolidate_state_dict")
-        return Contents(attributes, self._optimizer.state_dict() if is_at_hand else None)
+        technique, optimizer = steps_of(self._optimizer).technique, self._optimizer
+        added = technique.read(self._nested[-1])
+        if technique.shards_state:
+            for each in attributes:
+                each.pop("state", None)
+            return Contents(attributes, None, added)
+        own = getattr(own_class(optimizer), "state_dict", torch.optim.Optimizer.state_dict)
+        is_at_hand = own is not torch.optim.Optimizer.state_dict and not is_zero(optimizer)
+        return Contents(attributes, optimizer.state_dict() if is_at_hand else None, added)
 
     def write(self, contents: Contents) -> None:
         """In place, as wrappers and schedulers share an optimizer's lists, dicts and tensors."""
@@ -103,6 +116,7 @@ class WholeState:
         before = [{**_data(each, live), **_core(each)} for each in self._nested]
         if contents.state_dict is not None:
             self._optimizer.load_state_dict(contents.state_dict)
+        steps_of(self._optimizer).technique.write(self._nested[-1], contents.added)
         overwriter = _Overwriter(live)
         for optimizer, own, attributes in zip(self._nested, before, contents.attributes):
             for name, value in attributes.items():

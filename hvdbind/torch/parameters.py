@@ -22,6 +22,11 @@ def parameters_of(groups: Iterable[dict[str, Any]]) -> list[Tensor]:
     return list(dict.fromkeys(parameter for group in groups for parameter in group["params"]))
 
 
+def places_in(groups: Groups) -> dict[Any, int]:
+    """The index of each parameter, by which a `state_dict` knows it."""
+    return {parameter: index for index, parameter in enumerate(parameters_of(groups))}
+
+
 def shape_of(parameter: Tensor) -> tuple[int, ...] | None:
     """None until a lazy module has made it."""
     return None if is_lazy(parameter) else tuple(parameter.shape)

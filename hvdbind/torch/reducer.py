@@ -41,6 +41,7 @@ from hvdbind.torch.edits import Seal
 from hvdbind.torch.finite import Sentry
 from hvdbind.torch.parameters import Groups, checksum, measure, parameters_of, shape_of
 from hvdbind.torch.passes import Pass, Passes, Streams, count_pass, is_nested
+from hvdbind.torch.techniques.plain import Technique
 from hvdbind.training.buckets import NamePrefix
 from hvdbind.training.reducer import (
     ABSENT,
@@ -104,11 +105,13 @@ class _Bucket:
 
 class GradientReducer:
     def __init__(
-        self, names: dict[Tensor, str], groups: Any, rule: GradientRule, passes: int,
+        self, names: dict[Tensor, str], groups: Any, technique: Technique, passes: int,
         needs_sparse: bool,
     ) -> None:  # fmt: skip
         """`needs_sparse` is for an optimizer that refuses dense gradients."""
-        self.passes, self.rule, self._needs_sparse = passes, rule, needs_sparse
+        self.passes, self._technique, self._needs_sparse = passes, technique, needs_sparse
+        self.rule = rule = technique.rule
+        technique.rounds = weakref.proxy(self)
         # Whether the last round came with no backward pass, and so perhaps before the gradients.
         # It is true only where reducing once more would do no harm.
         self.may_be_early = False
@@ -157,6 +160,9 @@ class GradientReducer:
         return f"gradients.{self._prefix.use()}.{part}"
 
     # The parameters.
+
+    def buckets(self) -> list[Sequence[Tensor]]:
+        return [bucket.parameters for bucket in self._buckets]
 
     def _track(self, groups: Groups) -> None:
         """Takes in parameters that were added or unfrozen since the last call."""
@@ -270,7 +276,7 @@ class GradientReducer:
         bucket.awaited = len(bucket.parameters) - len(bucket.due) or len(bucket.parameters)
         self._streams.follow()
         if self._overlaps and bucket.is_whole and self._may_start_early(bucket):
-            packed = bucket.packer.pack(bucket.parameters)
+            packed = self._technique.pack(bucket, bucket.parameters, None)
             self._start(bucket, packed)
             bucket.seal.add(due, packed.inspection)
         else:
@@ -282,7 +288,8 @@ class GradientReducer:
         return bucket.starts_early and not would_be_staged and self._reduces_alone()
 
     def _start(self, bucket: _Bucket, packed: Packed, blocking: bool = False) -> Handle:
-        call = packed.rule.call(self.name(bucket.number))._replace(structure=packed.structure)
+        call = packed.rule.call(self.name(bucket.number))
+        call = call._replace(kind=packed.kind, structure=packed.structure)
         handle = start(TORCH, call, packed.tensors, packed.in_place, blocking)
         self._ops[bucket] = _Op(packed, handle)
         return handle
@@ -308,6 +315,7 @@ class GradientReducer:
             self._count(self._buckets)
             self._track(groups)
             status = self._exchange_status(groups, discarding)
+            self._technique.check_present(status.present)
             if status.progress.discarding or status.progress.edited:
                 self._drain(status.started)
                 if status.progress.edited and _are_in_ddp(self._names):
@@ -382,7 +390,7 @@ class GradientReducer:
         buckets = [bucket for bucket, ranks in zip(self._buckets, started) if ranks]
         for bucket in buckets:
             if bucket not in self._ops:
-                self._start(bucket, bucket.packer.pack(bucket.parameters))
+                self._start(bucket, self._technique.pack(bucket, bucket.parameters, None))
         for bucket in buckets:
             self._ops[bucket].handle.wait()
             del self._ops[bucket]
@@ -392,13 +400,13 @@ class GradientReducer:
         for bucket in self._buckets:
             dense = [p for p, form in zip(bucket.parameters, forms) if form == DENSE]
             if dense and bucket not in self._ops:
-                late.append((bucket, bucket.packer.pack(dense, lent)))
+                late.append((bucket, self._technique.pack(bucket, dense, lent)))
         wait_for_all(self._start(bucket, packed, blocking=True) for bucket, packed in late)
         gathering = self._start_the_rest(status) if set(status.forms) != {DENSE} else []
         # All before any is stored, as gradients may share memory with one that is still being read.
-        for packed, results in [(op.packed, op.handle.wait()) for op in self._ops.values()]:
-            packed.store(results)
+        reduced = [(op.packed, op.handle.wait()) for op in self._ops.values()]
         self._ops.clear()
+        self._technique.finish_round([packed.store(results) for packed, results in reduced])
         for parameter, form in zip(self._parameters(), status.forms) if self._needs_sparse else ():
             if form == DENSE:
                 parameter.grad = gradients.dense_gradient(parameter).to_sparse(1)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import math
 import weakref
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
@@ -14,22 +13,25 @@ from torch import Tensor
 
 from hvdbind.common import job
 from hvdbind.common.collectives import run
-from hvdbind.common.compression import compressed
-from hvdbind.common.process_sets import ProcessSet, restore_set, store_set
+from hvdbind.common.compression import NoneCompressor, compressed
+from hvdbind.common.process_sets import ProcessSet, global_process_set, restore_set, store_set
 from hvdbind.common.validation import warn_caller
 from hvdbind.contract.ops import Adasum, Average
 from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.dynamo import eager_only
 from hvdbind.torch.finite import Sentry, is_scaled
-from hvdbind.torch.gradients import Hiding, clip, real_gradient
+from hvdbind.torch.gradients import Hiding, real_gradient
 from hvdbind.torch.parameters import Groups, measure, parameters_of, shape_of
 from hvdbind.torch.reducer import GradientReducer
+from hvdbind.torch.scalers import calling_scaler
 from hvdbind.torch.sync_batch_norm import adopt_torch_layers
+from hvdbind.torch.techniques.plain import Closure, OwnStep, State, Technique
+from hvdbind.torch.techniques.powersgd import LowRank
+from hvdbind.torch.techniques.sharding import Sharding
 from hvdbind.training.buckets import NamePrefix
+from hvdbind.training.powersgd import PowerSGD
 from hvdbind.training.reducer import Progress, Reducer
 from hvdbind.training.rules import GradientRule, may_have_peers
-
-Closure = Callable[[], Any]
 
 
 class Arguments(NamedTuple):
@@ -45,20 +47,17 @@ class Arguments(NamedTuple):
     compression: Any
     sparse_as_dense: bool
     clip_norm: float | None
+    shard_state: bool = False
+    by_element: bool = False  # whether the optimizer lets a parameter be cut for that
 
     def rule(self) -> GradientRule:
         fields = self.op, self.predivide, self.process_set, self.compression, self.sparse_as_dense
         return GradientRule(*fields).check()
 
-
-class OwnStep(NamedTuple):
-    """A call of the step that the optimizer had before it was wrapped."""
-
-    run: Callable[[Any], Any]  # takes a closure or None
-    closure: Closure | None
-    groups: Groups
-    attributes: Mapping[str, Any]  # of the optimizer
-    keywords: Mapping[str, Any]  # of the call
+    def technique(self) -> Technique:
+        if self.shard_state:
+            return Sharding(self.rule(), self.by_element)
+        return (LowRank if isinstance(self.compression, PowerSGD) else Technique)(self.rule())
 
 
 class _Skipped(Exception):
@@ -73,7 +72,7 @@ def new_steps(arguments: Arguments) -> Steps:
     return steps
 
 
-def copied_steps(stored: dict[str, Any] | None = None) -> Steps:
+def copied_steps(stored: dict[str, Any] | None = None, added: State | None = None) -> Steps:
     """For a copy or a pickle of an optimizer. A pickle of version 0.1 has `stored` nothing.
 
     It has no hooks and no names for its ops until it is used, so one rank may keep a copy.
@@ -82,7 +81,9 @@ def copied_steps(stored: dict[str, Any] | None = None) -> Steps:
         return Steps(None)
     arguments = Arguments(**{**stored, "process_set": restore_set(stored["process_set"])})
     adopt_torch_layers(arguments.names, arguments.process_set)
-    return _steps_for(arguments)
+    steps = _steps_for(arguments)
+    steps.technique.take_added_state(added or {})
+    return steps
 
 
 def _steps_for(arguments: Arguments) -> Steps:
@@ -109,6 +110,7 @@ class _Versions:
 
 
 _NO_GRADIENTS = _Versions([])
+_UNKNOWN = GradientRule(Average, 1.0, global_process_set, NoneCompressor, False)
 
 
 class Steps:
@@ -116,6 +118,7 @@ class Steps:
 
     def __init__(self, arguments: Arguments | None) -> None:
         self.arguments = arguments
+        self.technique = arguments.technique() if arguments else Technique(_UNKNOWN)
         self.skipping = False
         self.grad_norm: Tensor | None = None
         self.on_first_use: Callable[[], None] | None = None  # called until a step has reduced
@@ -129,14 +132,15 @@ class Steps:
     def __reduce__(self) -> tuple[Any, ...]:
         if self.arguments is None:
             return copied_steps, ()
-        ranks = store_set(self.arguments.process_set)
-        return copied_steps, ({**self.arguments._asdict(), "process_set": ranks},)
+        self.technique.check_whole()
+        stored = {**self.arguments._asdict(), "process_set": store_set(self.arguments.process_set)}
+        return copied_steps, (stored, self.technique.added_state())
 
     def engage(self) -> None:
         """Begins to follow the backward passes."""
-        if (arguments := self.arguments) and (rule := arguments.rule()).may_be_shared():
+        if (given := self.arguments) and given.rule().may_be_shared():
             self._reducer = GradientReducer(
-                arguments.names, arguments.groups, rule, arguments.passes, arguments.needs_sparse
+                given.names, given.groups, self.technique, given.passes, given.needs_sparse
             )
         self._is_engaged = True
 
@@ -187,6 +191,10 @@ class Steps:
 
     @eager_only
     def synchronize(self, groups: Groups, by: str = "program") -> None:
+        self._reduce(groups, by)
+        self.technique.complete_gradients()
+
+    def _reduce(self, groups: Groups, by: str) -> None:
         if reducer := self._engaged():
             reducer.finish_round(groups, discarding=False)
             self._reduced_by = by
@@ -201,6 +209,7 @@ class Steps:
     def before_scaled_step(self, groups: Groups) -> None:
         """A GradScaler must judge reduced gradients. If it skips the step, they had no norm."""
         self.reduce_pending(groups)
+        self.technique.note_scaler(calling_scaler)
         if self.arguments and self.arguments.clip_norm:
             self.grad_norm = torch.tensor(math.inf, device="cpu")
 
@@ -275,7 +284,7 @@ class Steps:
                 self._clip(own)
                 if self.skips_step(own):
                     return None
-            return own.run(closure and evaluate)
+            return self.technique.step(own, closure and evaluate)
         except _Skipped as ending:
             if ending is not skipped:  # it is a wrapper's
                 raise
@@ -287,6 +296,8 @@ class Steps:
     def skips_step(self, own: OwnStep, can_skip: bool = True) -> bool:
         """Acts on gradients that are not finite, just before they would move the weights."""
         sentry = self._sentry()
+        if sentry and sentry.has_finding:
+            self.technique.complete_gradients()
         return bool(sentry and sentry.skips_step(lambda: _is_scaled(own), can_skip))
 
     def _sentry(self) -> Sentry | None:
@@ -298,7 +309,9 @@ class Steps:
         limit = self.arguments and self.arguments.clip_norm
         if limit and (self._clipped is _NO_GRADIENTS or not self._clipped.cover(own.groups)):
             # A GradScaler leaves its scale for a fused optimizer to divide by.
-            self.grad_norm = clip(own.groups, limit, own.attributes.get("grad_scale"))
+            self.grad_norm = self.technique.clip(
+                own.groups, limit, own.attributes.get("grad_scale")
+            )
             self._clipped = _Versions(own.groups)
 
     @eager_only
@@ -326,7 +339,7 @@ class Steps:
         for grad in self._leftovers.unchanged():
             grad.zero_()
         self._leftovers = _NO_GRADIENTS
-        self.synchronize(groups, by="hvdbind")
+        self._reduce(groups, by="hvdbind")
 
     @eager_only
     def _reduce_loss(self, loss: Any) -> Any:

@@ -22,7 +22,7 @@ from hvdbind.torch.elastic.sampler import ElasticSampler
 from hvdbind.torch.functions import EXTRA_STATE, broadcast_optimizer_state, broadcast_tensors
 from hvdbind.torch.mpi_ops import allreduce, broadcast_object, grouped_allreduce
 from hvdbind.torch.optimizer import nested_optimizers, steps_of
-from hvdbind.torch.optimizer_state import WholeState
+from hvdbind.torch.optimizer_state import Contents, WholeState
 from hvdbind.torch.parameters import parameters_of, shape_of
 from hvdbind.torch.snapshots import LiveTensors, Snapshot
 
@@ -258,14 +258,15 @@ class OptimizerStateHandler(StateDictHandler):
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(optimizer)
 
-    def average_half_step(self) -> None:
-        """Collective. The mean stands for every rank's sum, whichever ranks go on."""
+    def average_over_ranks(self) -> None:
+        """Collective. A mean stands for what each rank has summed, whichever ranks go on."""
         steps, self._half_step = steps_of(self.value), None
         if not steps.arguments:
             return
         process_set = steps.arguments.process_set
         if process_set.process_set_id is None or not process_set.included():
             return
+        steps.technique.before_commit()
         parameters = parameters_of(self.value.param_groups)
         is_under_way = steps.is_under_way
         own = [is_under_way and gradients.real_gradient(p) is not None for p in parameters]
@@ -279,8 +280,11 @@ class OptimizerStateHandler(StateDictHandler):
     def save(self) -> None:
         self._whole, self._saved_passes = WholeState(self.value), self._passes()
         self._first_passes = self._first_passes or self._saved_passes
-        self._saved = self._whole.live().save(self._whole.read())
+        self._saved = self._whole.live().save(self._contents(self._whole))
         self._saved_half_step, self._half_step = self._half_step, None
+
+    def _contents(self, whole: WholeState) -> Contents:
+        return whole.read()
 
     def restore(self) -> None:
         self._drop_gradients()

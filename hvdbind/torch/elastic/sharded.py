@@ -7,16 +7,20 @@ from __future__ import annotations
 
 import sys
 from copy import copy, deepcopy
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
-from hvdbind.torch.elastic.handlers import ModelStateHandler, StateHandler
-from hvdbind.torch.optimizer import nested_optimizers
-from hvdbind.torch.parameters import parameters_of
+from hvdbind.torch.elastic.handlers import ModelStateHandler, OptimizerStateHandler, StateHandler
+from hvdbind.torch.optimizer import is_zero, nested_optimizers, steps_of
+from hvdbind.torch.optimizer_state import Contents, WholeState
+from hvdbind.torch.parameters import parameters_of, places_in
 from hvdbind.torch.snapshots import LiveTensors
+from hvdbind.torch.techniques.sharding import Sharding
+from hvdbind.torch.techniques.shares import Part, all_of
+from hvdbind.training.sharding import Span
 
 
 def is_dtensor(value: object) -> bool:
@@ -77,18 +81,14 @@ class ShardedModelHandler(ModelStateHandler, Sharded):
                     torch.distributed.broadcast(live.to_local(), first, group)
 
 
-def _is_zero(optimizer: Any) -> bool:
-    return hasattr(optimizer, "consolidate_state_dict")
-
-
 def is_sharded_optimizer(optimizer: Any) -> bool:
     nested = nested_optimizers(optimizer)
-    if not any(map(_is_zero, nested)):
+    if not any(map(is_zero, nested)):
         if not any(map(is_dtensor, parameters_of(optimizer.param_groups))):
             return False
         is_plain = len(nested) == 1
     else:
-        is_plain = _is_zero(optimizer) and len(nested) == 2 and "_hvdbind" not in vars(optimizer)
+        is_plain = is_zero(optimizer) and len(nested) == 2 and "_hvdbind" not in vars(optimizer)
     if not is_plain:
         raise TypeError(
             f"{type(optimizer).__name__} shards its state, which an elastic state can hold only "
@@ -104,7 +104,7 @@ class ShardedOptimizerHandler(Sharded):
         self.set_value(optimizer)
 
     def set_value(self, value: Any) -> None:
-        self._local = value.optim if _is_zero(value) else value  # which has this rank's state
+        self._local = value.optim if is_zero(value) else value  # which has this rank's state
         super().set_value(value)
 
     def save(self) -> None:
@@ -161,6 +161,72 @@ class ShardedOptimizerHandler(Sharded):
 
     def _import(self, stored: dict[str, Any], links: LiveTensors) -> None:
         self._options = stored["options"]
+
+
+class _Key(NamedTuple):
+    """Of one value in the state of some elements of a parameter."""
+
+    place: int
+    span: Span
+    is_on_host: bool
+    name: str
+
+    def __str__(self) -> str:
+        place, (start, stop), is_on_host, name = self
+        return f"{place}.{start}.{stop}.{'host' if is_on_host else 'card'}.{name}"
+
+    @classmethod
+    def read(cls, text: str) -> _Key:
+        place, start, stop, where, name = text.split(".", 4)
+        return cls(int(place), Span(int(start), int(stop)), where == "host", name)
+
+
+class SharesHandler(OptimizerStateHandler, Sharded):
+    """For a DistributedOptimizer with `shard_state`, or a wrapper around one."""
+
+    @property
+    def _technique(self) -> Sharding:
+        return cast(Sharding, steps_of(self.value).technique)
+
+    def _contents(self, whole: WholeState) -> Contents:
+        return whole.read()._replace(added=None)
+
+    def save(self) -> None:
+        super().save()
+        places, owner = places_in(self.value.param_groups), nested_optimizers(self.value)[-1]
+        self.shards = {
+            str(_Key(places[p], part.span, getattr(value, "is_cpu", True), name)): _duplicate(value)
+            for p, part in self._technique.shares.parts(owner.state, places).items()
+            for name, value in part.state.items()
+        }
+
+    def weight_for(self, key: str) -> Tensor | None:
+        found, weights = _Key.read(key), parameters_of(self.value.param_groups)
+        if found.place >= len(weights):
+            raise ValueError(
+                "The commit has state for more parameters than the optimizer has. With "
+                "shard_state, give it all of its groups when you build it."
+            )
+        weight = weights[found.place]
+        own = self._technique.spans().get(weight, all_of(weight))
+        return weight if found.span.within(own).length else None
+
+    def restore(self) -> None:
+        super().restore()
+        weights = parameters_of(self.value.param_groups)
+        states: dict[tuple[int, Span], dict[str, Any]] = {}
+        for text, saved in self.shards.items():
+            key = _Key.read(text)
+            value = (
+                _duplicate(saved)
+                if key.is_on_host
+                else saved.to(weights[key.place].device, copy=True)
+            )
+            states.setdefault((key.place, key.span), {})[key.name] = value
+        parts: dict[Tensor, list[Part]] = {}
+        for (place, span), state in states.items():
+            parts.setdefault(weights[place], []).append(Part(span, state))
+        self._technique.take_parts(nested_optimizers(self.value)[-1], parts)
 
 
 def is_laid_out_like(value: Any, weight: Any) -> bool:

@@ -29,11 +29,10 @@ from hvdbind.torch.elastic.handlers import StateDictHandler as StateDictHandler
 from hvdbind.torch.elastic.handlers import StateHandler as StateHandler
 from hvdbind.torch.elastic.sampler import ElasticSampler
 from hvdbind.torch.mpi_ops import allgather_object, allreduce, broadcast_object
-from hvdbind.torch.optimizer import is_optimizer, nested_optimizers
+from hvdbind.torch.optimizer import is_optimizer, nested_optimizers, steps_of
 from hvdbind.torch.parameters import parameters_of, shape_of
+from hvdbind.torch.scalers import SCALER
 from hvdbind.torch.snapshots import LiveTensors
-
-_SCALER: type = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
 
 _registry: list[tuple[type, Any]] = [
     (torch.nn.Module, ModelStateHandler),
@@ -74,6 +73,8 @@ def _new_handler(value: Any) -> StateHandler:
     kind = _handler_for(value)
     if kind is ModelStateHandler and sharded.is_sharded_model(value):
         kind = sharded.ShardedModelHandler
+    elif kind is OptimizerStateHandler and steps_of(value).technique.shards_state:
+        kind = sharded.SharesHandler
     elif kind is OptimizerStateHandler and sharded.is_sharded_optimizer(value):
         kind = sharded.ShardedOptimizerHandler
     return cast(StateHandler, kind(value))
@@ -144,7 +145,22 @@ class TorchState(ObjectState):
 
     Each other keyword becomes an attribute. Models, optimizers, parameters, samplers, loaders,
     generators and objects with a `state_dict` are restored in place, also from within a list, a
-    dict or a plain object. Any other picklable value is saved by value.
+    dict or a plain object. Any other picklable value is saved by value. A reset replaces such a
+    value, so read it through the state; its references to the model or a parameter stay live.
+    Every rank must give the same kinds of objects.
+
+    Beside its `state_dict`, a model keeps `requires_grad`, each module's training flag, its buffers
+    that are not persistent, and its modules' plain attributes, such as numbers and tensors. The
+    last two may belong to one rank, as a hidden state does, so each rank keeps its own at a sync,
+    though the buffers start as those of rank 0. A new worker, or one that has missed the last
+    commit, takes from rank 0 those that training has changed, unless the last word of the name is
+    `rank`, `world_size`, `num_replicas` or `device`. After a commit in evaluation mode a rollback
+    leaves the mode as it is, and a new worker takes that of rank 0.
+
+    An optimizer keeps its attributes that hold data, the optimizers that it wraps, added groups,
+    and parameters that are in no model. A commit between a backward pass and its step keeps the
+    gradients of a `DistributedOptimizer`, at the cost of one reduction, and drops those of a plain
+    one. A rollback also ends the step of a GradScaler that failed before its `update`.
     """
 
     def __init__(self, model: Any = None, optimizer: Any = None, **kwargs: Any) -> None:
@@ -168,14 +184,14 @@ class TorchState(ObjectState):
         super().__setattr__(name, value)
 
     def commit(self) -> None:
-        self._average_half_steps()  # first, since a failure must leave the last commit whole
+        self._average_over_ranks()  # first, since a failure must leave the last commit whole
         super().commit()
 
     def check_host_updates(self) -> None:
         try:
             super().check_host_updates()
         except HostsUpdatedInterrupt:
-            self._average_half_steps()
+            self._average_over_ranks()
             self._end_scaled_steps()
             raise
 
@@ -277,6 +293,7 @@ class TorchState(ObjectState):
         found = super()._outline(local)
         for path, handler in self._part(local).items():
             found[path] = type(value := handler.value).__name__
+            found[path] += " with shard_state" * isinstance(handler, sharded.SharesHandler)
             named = value.named_parameters(path) if isinstance(value, torch.nn.Module) else ()
             for name, each in [(path, value)] if isinstance(value, torch.nn.Parameter) else named:
                 shape, dtype = shape_of(each), str(each.dtype).removeprefix("torch.")
@@ -320,15 +337,15 @@ class TorchState(ObjectState):
             parts["handlers"][path]["weights"] = values
         return parts
 
-    def _average_half_steps(self) -> None:
+    def _average_over_ranks(self) -> None:
         for handler in self._handlers.values():
             if isinstance(handler, OptimizerStateHandler):
-                handler.average_half_step()
+                handler.average_over_ranks()
 
     def _end_scaled_steps(self) -> None:
         """Until `update`, a GradScaler remembers that it has unscaled, even outside the state."""
-        held = [h.value for h in self._handlers.values() if isinstance(h.value, _SCALER)]
-        for scaler in (*held, *instances(_SCALER)):
+        held = [h.value for h in self._handlers.values() if isinstance(h.value, SCALER)]
+        for scaler in (*held, *instances(SCALER)):
             vars(scaler).get("_per_optimizer_states", {}).clear()
 
     def _live_objects(self) -> dict[str, Any]:
