@@ -23,7 +23,7 @@ from harness.programs import START, UNMET, Programs, require  # noqa: E402
 
 FRAMEWORKS = ["numpy", "torch", "tensorflow", "mxnet", "jax"]
 FOLDERS = {name: name for name in [*FRAMEWORKS, "keras", "ray", "spark"]}
-FOLDERS.update(elastic="torch", distributed="sharding")
+FOLDERS.update(elastic="torch", techniques="torch", distributed="sharding")
 SIZES = {"shm": "1,2,3,4", "mpi": "2,3", "openmpi": "2,3", "gloo": "2,3", "horovod": "2,3"}
 
 

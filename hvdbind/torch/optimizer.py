@@ -24,6 +24,7 @@ from hvdbind.torch.stepping import Arguments, Steps, copied_steps, new_steps
 from hvdbind.torch.sync_batch_norm import adopt_torch_layers
 from hvdbind.torch.techniques import separable
 from hvdbind.torch.techniques.plain import OwnStep
+from hvdbind.training.hosts import host_rule
 from hvdbind.training.rules import check_passes, resolve_groups
 
 # Horovod's attributes, each with the field of `Arguments` that it shows.
@@ -51,23 +52,45 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     clip_norm: float | None = None,
     shard_state: bool = False,
+    sync_hosts_every: int | None = None,
+    outer_lr: float = 1.0,
+    outer_momentum: float = 0.0,
 ) -> Any:
     """Makes `optimizer` reduce its gradients over the ranks before each step, and returns it.
 
     It stays the same object, so its state and any scheduler made for it remain valid. It may be
     a wrapper with an optimizer's `param_groups`, `step` and `zero_grad`. A copy or a pickle of the
-    result reduces too.
+    result reduces too, so every rank must step its copy or none. Outside a job a copy steps alone.
 
     `op` combines the gradients. With Average, they are divided by `gradient_predivide_factor`
     before the sum and scaled back after it. `compression` shrinks dense gradients while they
     travel, and `sparse_as_dense` makes sparse ones dense. `groups` is a number of buckets or lists
     of the parameters in each, and `num_groups` is its older form. Only the members of `process_set`
     train together. `backward_passes_per_step` passes are summed locally before each reduction.
-    `named_parameters` gives the names that messages use.
+    `named_parameters` gives the names that messages use. A gradient keeps its memory when it is
+    reduced, so a view of it stays valid. With `op=Adasum`, each rank steps on its own gradients,
+    and the changes to the weights are combined.
 
     With `clip_norm`, each step scales the reduced gradients down to at most that global L2 norm,
     after a GradScaler's unscaling. `optimizer.grad_norm` is then a tensor with the norm from before
-    the clipping. It is not finite for a step that a GradScaler has skipped.
+    the clipping. It is None before the first step, and is not finite after a step that a GradScaler
+    has skipped. Adasum refuses `clip_norm`.
+
+    With `sync_hosts_every`, gradients are averaged only within each host. After that many steps the
+    hosts average the change in their weights, and apply it with an outer step of SGD that has the
+    rate `outer_lr` and Nesterov's momentum `outer_momentum`. With `shard_state`, each rank keeps
+    the optimizer's state for only its share of the parameters. These two and
+    `Compression.powersgd` exclude each other.
+
+    The result gains these methods, of which every rank must call the first three together:
+
+    - `synchronize()` reduces the gradients now, so that you can read or edit them.
+    - `sync_hosts()` makes the hosts exchange now, as before a save or an evaluation. Without
+      `sync_hosts_every` it does nothing.
+    - `consolidate_state_dict(to=0)` makes `state_dict()` on the rank `to` hold the state of all
+      ranks, until the next step. It exists only with `shard_state` or `Compression.powersgd`.
+    - Within `with optimizer.skip_synchronize():`, `step` takes the gradients as they are.
+    - `set_backward_passes_per_step(passes)` changes that argument.
 
     Raises TypeError for something else than an optimizer, and ValueError for arguments that do not
     fit together.
@@ -93,13 +116,14 @@ def DistributedOptimizer(
         shard_state=bool(shard_state),
         by_element=bool(shard_state) and _steps_by_element(optimizer),
     )
-    steps = new_steps(arguments)
+    hosts = host_rule(arguments.rule(), sync_hosts_every, outer_lr, outer_momentum)
+    steps = new_steps(arguments._replace(hosts=hosts))
     for each in nested:
         if not isinstance(each, _DistributedOptimizer):
             _become_distributed(each)
         _attach(each, steps)
     steps.on_first_use = functools.partial(_adopt_wrappers, weakref.ref(optimizer))
-    adopt_torch_layers(arguments.names, process_set)
+    adopt_torch_layers(arguments.names, steps.technique.rule.process_set)
     return optimizer
 
 
@@ -121,9 +145,9 @@ def _adopt_wrappers(reference: weakref.ref[Any]) -> None:
     if optimizer is None or optimizer.backward_passes_per_step > 1:  # its step may end no round
         return
     for wrapper in callers_that_read_gradients(optimizer):
-        if steps_of(optimizer).technique.shards_state:
-            raise separable.refusal(type(wrapper).__name__, "reads the gradients around its step")
         if not isinstance(wrapper, _DistributedOptimizer):
+            if steps_of(optimizer).technique.shards_state:
+                raise separable.refusal(type(wrapper).__name__, "reads all of their gradients")
             _become_distributed(wrapper)
             _attach(wrapper, optimizer._hvdbind)
 
@@ -202,6 +226,10 @@ def _horovod_subclass(base: Any) -> type:
             finally:
                 self._hvdbind.skipping = before
 
+        def sync_hosts(self) -> None:
+            """Ends the round of `sync_hosts_every` now. Every rank must call it."""
+            self._hvdbind.technique.sync_hosts(self.param_groups)
+
         def set_backward_passes_per_step(self, passes: int) -> None:
             self._hvdbind.set_passes(check_passes(passes))
             self.backward_passes_per_step = passes
@@ -233,9 +261,10 @@ def _horovod_subclass(base: Any) -> type:
         @property
         def _step_supports_amp_scaling(self) -> bool:
             """A GradScaler reads this just before it looks for infinities."""
-            self._hvdbind.before_scaled_step(self.param_groups)
             name = "_step_supports_amp_scaling"
-            return bool(vars(self).get(name, getattr(base, name, False)))
+            is_fused = bool(vars(self).get(name, getattr(base, name, False)))
+            self._hvdbind.before_scaled_step(self.param_groups, is_fused)
+            return is_fused
 
         @_step_supports_amp_scaling.setter
         def _step_supports_amp_scaling(self, supported: bool) -> None:

@@ -71,7 +71,11 @@ def measure(names: Mapping[Tensor, str], groups: Iterable[dict[str, Any]] = ()) 
 def checksum(name: str, parameter: Tensor) -> Checksum:
     if is_lazy(parameter) or not parameter.requires_grad:  # so nothing is reduced for it
         return Checksum(name, 0, 0)
-    values = parameter.detach().to_dense()
+    return checksum_of_values(name, parameter)
+
+
+def checksum_of_values(name: str, tensor: Tensor) -> Checksum:
+    values = tensor.detach().to_dense()
     dtype = str(values.dtype).removeprefix("torch.")
     (value,) = inspect_on_host(values).checksums
     return Checksum(name, value, values.nbytes, dtype, partial(_read, values))

@@ -4,20 +4,39 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from hvdbind.common.snapshots import instances
 
-SCALER: type = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
+SCALER: Any = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
 
 
-def calling_scaler() -> Any:
-    """The one whose `step` is under way, or None."""
+class ScaledStep(NamedTuple):
+    """A call of `scaler.step(optimizer)` that has yet to decide."""
+
+    scaler: Any
+    optimizer: Any
+
+    @property
+    def findings(self) -> dict[str, Any]:
+        """The scaler's record of this optimizer, which is a new object after each `update`."""
+        record: dict[str, Any] = self.scaler._per_optimizer_states[id(self.optimizer)]
+        return record
+
+    def is_skipped(self) -> bool:
+        """It unscales the gradients now, as the scaler is about to do."""
+        if self.findings["stage"].name == "READY":
+            self.scaler.unscale_(self.optimizer)
+        return any(self.findings["found_inf_per_device"].values())
+
+
+def scaled_step() -> ScaledStep | None:
+    """The one that has called us, if any."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_name == "step" and isinstance(frame.f_locals.get("self"), SCALER):
-            return frame.f_locals["self"]
+        if frame.f_code is inspect.unwrap(SCALER.step).__code__:
+            return ScaledStep(frame.f_locals["self"], frame.f_locals["optimizer"])
     return None
 
 

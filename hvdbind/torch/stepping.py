@@ -23,12 +23,13 @@ from hvdbind.torch.finite import Sentry, is_scaled
 from hvdbind.torch.gradients import Hiding, real_gradient
 from hvdbind.torch.parameters import Groups, measure, parameters_of, shape_of
 from hvdbind.torch.reducer import GradientReducer
-from hvdbind.torch.scalers import calling_scaler
 from hvdbind.torch.sync_batch_norm import adopt_torch_layers
+from hvdbind.torch.techniques.hosts import LocalSteps
 from hvdbind.torch.techniques.plain import Closure, OwnStep, State, Technique
 from hvdbind.torch.techniques.powersgd import LowRank
 from hvdbind.torch.techniques.sharding import Sharding
 from hvdbind.training.buckets import NamePrefix
+from hvdbind.training.hosts import HostRule, within_host
 from hvdbind.training.powersgd import PowerSGD
 from hvdbind.training.reducer import Progress, Reducer
 from hvdbind.training.rules import GradientRule, may_have_peers
@@ -49,15 +50,23 @@ class Arguments(NamedTuple):
     clip_norm: float | None
     shard_state: bool = False
     by_element: bool = False  # whether the optimizer lets a parameter be cut for that
+    hosts: HostRule | None = None
 
     def rule(self) -> GradientRule:
         fields = self.op, self.predivide, self.process_set, self.compression, self.sparse_as_dense
-        return GradientRule(*fields).check()
+        rule = GradientRule(*fields).check()
+        return within_host(rule) if self.hosts else rule
 
     def technique(self) -> Technique:
         if self.shard_state:
             return Sharding(self.rule(), self.by_element)
-        return (LowRank if isinstance(self.compression, PowerSGD) else Technique)(self.rule())
+        if isinstance(self.compression, PowerSGD):
+            return LowRank(self.rule())
+        return (
+            LocalSteps(self.rule(), self.hosts, self.names)
+            if self.hosts
+            else Technique(self.rule())
+        )
 
 
 class _Skipped(Exception):
@@ -80,7 +89,7 @@ def copied_steps(stored: dict[str, Any] | None = None, added: State | None = Non
     if not stored:
         return Steps(None)
     arguments = Arguments(**{**stored, "process_set": restore_set(stored["process_set"])})
-    adopt_torch_layers(arguments.names, arguments.process_set)
+    adopt_torch_layers(arguments.names, arguments.rule().process_set)
     steps = _steps_for(arguments)
     steps.technique.take_added_state(added or {})
     return steps
@@ -206,10 +215,10 @@ class Steps:
             self.synchronize(groups, by="hvdbind")
 
     @eager_only
-    def before_scaled_step(self, groups: Groups) -> None:
+    def before_scaled_step(self, groups: Groups, is_fused: bool) -> None:
         """A GradScaler must judge reduced gradients. If it skips the step, they had no norm."""
         self.reduce_pending(groups)
-        self.technique.note_scaler(calling_scaler)
+        self.technique.before_scaled_step(groups, is_fused)
         if self.arguments and self.arguments.clip_norm:
             self.grad_norm = torch.tensor(math.inf, device="cpu")
 
@@ -233,7 +242,10 @@ class Steps:
             return self._inner_step(own)
         self._is_stepping = True
         try:
-            return self._outer_step(own)
+            self.technique.begin_step(own.groups)
+            loss = self._outer_step(own)
+            self.technique.end_step(own.groups)
+            return loss
         finally:
             self._is_stepping, self._reduced_by, self._clipped = False, None, _NO_GRADIENTS
 

@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from hvdbind.common.process_sets import host_process_set
 from hvdbind.contract.ops import OP_NAMES, Average, Sum
 from hvdbind.training.rules import GradientRule
 
@@ -48,6 +49,11 @@ class PowerSGD:
             raise ValueError(
                 f"Compression.powersgd needs op=Average or op=Sum, not {OP_NAMES[rule.op]}, since "
                 "it sums the parts of gradients. Use Compression.fp16 or Compression.bf16."
+            )
+        if rule.process_set is host_process_set:
+            raise ValueError(
+                "Compression.powersgd cannot be combined with sync_hosts_every, whose gradients "
+                "never cross the link. Use Compression.bf16, which halves the hosts' exchanges."
             )
 
     def shrinks(self, shape: Sequence[int], element_bytes: int) -> bool:

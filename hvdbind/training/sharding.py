@@ -12,7 +12,7 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from hvdbind.common.process_sets import global_process_set
+from hvdbind.common.process_sets import global_process_set, host_process_set
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.ops import rows_of_each
 from hvdbind.training.powersgd import PowerSGD
@@ -67,6 +67,11 @@ def check_rule(rule: GradientRule) -> None:
         raise ValueError(
             "shard_state cannot be combined with Compression.powersgd: the new weights would "
             "still cross the link whole, and every rank would keep errors for all of them."
+        )
+    if rule.process_set is host_process_set:
+        raise ValueError(
+            "shard_state cannot be combined with sync_hosts_every, since it gathers the weights "
+            "from all hosts in every step. Use one of them."
         )
     if rule.process_set is not global_process_set:
         raise ValueError(

@@ -38,15 +38,19 @@ class StateHandler(Saver):
         self.value = value
 
     def save(self) -> None:
+        """Keeps a copy of the object's state."""
         raise NotImplementedError
 
     def restore(self) -> None:
+        """Returns the object to the state that was last saved."""
         raise NotImplementedError
 
     def sync(self) -> None:
+        """Gives the object the state that it has on rank 0. Every rank calls it."""
         raise NotImplementedError
 
     def set_value(self, value: Any) -> None:
+        """Takes another object in its place, and saves that."""
         self.value = value
         self.save()
 
@@ -263,7 +267,7 @@ class OptimizerStateHandler(StateDictHandler):
         steps, self._half_step = steps_of(self.value), None
         if not steps.arguments:
             return
-        process_set = steps.arguments.process_set
+        process_set = steps.technique.rule.process_set
         if process_set.process_set_id is None or not process_set.included():
             return
         steps.technique.before_commit()

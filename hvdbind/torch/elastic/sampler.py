@@ -31,7 +31,10 @@ class ElasticSampler(Sampler[int]):
         self.load_state_dict({"epoch": epoch, "processed_num": 0})
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
-        """Batches are recorded in order, so `batch_idx` is not needed."""
+        """Notes that every rank has finished a batch, so that a reset does not deal it again.
+
+        `batch_idx` has no effect, since batches are recorded in order.
+        """
         self.processed_num += batch_size * self.num_replicas
 
     def state_dict(self) -> dict[str, int]:

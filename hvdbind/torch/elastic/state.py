@@ -47,6 +47,7 @@ def get_handler_registry() -> list[tuple[type, Any]]:
 
 
 def set_handler_registry(registry: list[tuple[type, Any]]) -> None:
+    """Replaces the list that `get_handler_registry` returns, for states that are made later."""
     global _registry
     _registry = registry
 

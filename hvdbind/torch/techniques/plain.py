@@ -75,8 +75,16 @@ class Technique:
 
     # A step.
 
-    def note_scaler(self, find: Callable[[], Any]) -> None:
-        """A GradScaler is about to judge the reduced gradients."""
+    def before_scaled_step(self, groups: Groups, is_fused: bool) -> None:
+        """A GradScaler may be about to judge the gradients. It never skips a fused `step`."""
+
+    def begin_step(self, groups: Groups) -> None:
+        """Called once for a wrapper and the optimizers within it, as is `end_step`."""
+
+    def end_step(self, groups: Groups) -> None: ...
+
+    def sync_hosts(self, groups: Groups) -> None:
+        """Collective. Gives all hosts the same weights, which here they have anyway."""
 
     def clip(self, groups: Groups, limit: float, scale: Tensor | None) -> Tensor:
         return clip(groups, limit, scale)

@@ -19,8 +19,8 @@ from hvdbind.torch import gradients
 from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.buckets import Packed
 from hvdbind.torch.finite import not_finite
-from hvdbind.torch.parameters import shape_of
-from hvdbind.torch.scalers import scales_in_use
+from hvdbind.torch.parameters import Groups, shape_of
+from hvdbind.torch.scalers import scaled_step, scales_in_use
 from hvdbind.torch.techniques.plain import Bucket, State, Technique
 from hvdbind.training.powersgd import PowerSGD
 from hvdbind.training.rules import GradientRule
@@ -131,9 +131,9 @@ class LowRank(Technique):
 
     # The errors are in the units of the gradients, which a GradScaler changes now and then.
 
-    def note_scaler(self, find: Callable[[], Any]) -> None:
-        if (scaler := find()) and scaler is not self._scaler:
-            self._scaler, self._scale = scaler, scaler.get_scale()
+    def before_scaled_step(self, groups: Groups, is_fused: bool) -> None:
+        if (step := scaled_step()) and step.scaler is not self._scaler:
+            self._scaler, self._scale = step.scaler, step.scaler.get_scale()
 
     def _follow_the_scale(self) -> None:
         scale = self._scaler.get_scale() if self._scaler else self._scale

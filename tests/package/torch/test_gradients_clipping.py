@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from harness.scalers import needs_a_scaler
 from harness.torch_training import (
     assert_same_weights,
     loss_on,
@@ -16,10 +17,6 @@ from harness.torch_training import (
     momentum_sgd,
     plain_sgd,
     twins,
-)
-
-needs_a_scaler = pytest.mark.skipif(
-    not hasattr(torch.amp, "GradScaler"), reason="no GradScaler for CPUs"
 )
 
 
