@@ -64,17 +64,16 @@ _LACKING = {
     "tiny_shell_exec",
     "runner.elastic": "constants driver registration rendezvous settings worker",
     "runner.util": "cache lsf network remote streams",
-    "spark": "common conf data_loaders driver gloo_run keras lightning mpi_run tensorflow torch",
+    "spark": "conf driver gloo_run mpi_run tensorflow",
     "tensorflow": "data gradient_aggregation gradient_aggregation_eager",
 }
 _REMEDIES = {
-    "spark": "Horovod's Spark estimators are not provided yet. Train with horovod.spark.run.",
-    "tensorflow.data": "Its compute_service is not provided yet. Use TensorFlow's data service.",
+    "tensorflow.data": "Its compute_service is not provided. Use TensorFlow's data service.",
 }
 
 
 def alias_horovod() -> None:
-    """From now on `horovod` and its subpackages are hvdbind's, here and in child processes.
+    """Makes `horovod` and its subpackages give hvdbind's, here and in child processes.
 
     Call it before importing anything that imports Horovod.
     """

@@ -20,12 +20,15 @@ from hvdbind.runner import function
 from hvdbind.runner.options import seconds_in
 from hvdbind.runner.output import piped_to
 from hvdbind.spark.backend import Tasks
+from hvdbind.spark.estimators import EstimatorFinder
 
 __all__ = ["run", "run_elastic"]
 
 T = TypeVar("T")
 
 START_TIMEOUT = "HOROVOD_SPARK_START_TIMEOUT"
+
+sys.meta_path.append(EstimatorFinder())
 
 
 def run(
@@ -47,16 +50,20 @@ def run(
 ) -> list[T]:
     """Calls `fn(*args, **kwargs)` on `num_proc` Spark tasks, and returns the results by rank.
 
-    `num_proc` defaults to Spark's default parallelism, and `start_timeout`, or else
-    HOROVOD_SPARK_START_TIMEOUT, limits the wait for the tasks. Each rank is a process of
-    `executable`, by default the task's Python, with the variables in `env`. The ranks' output goes
-    to `stdout` and `stderr`, and `nics` names the network interfaces. A `verbose` above 1 also says
-    what the driver does. `use_mpi`, `use_gloo` and `extra_mpi_args` have no effect, since Spark
-    itself starts the ranks.
+    `num_proc` defaults to Spark's default parallelism. `start_timeout`, or else
+    HOROVOD_SPARK_START_TIMEOUT, limits the wait for the tasks. Without either, a cluster's
+    executors have 15 seconds to register.
+
+    Each rank is a process of `executable`, by default the task's Python, with the variables in
+    `env`. It sees the GPUs of all the job's tasks on its host, so `local_rank()` finds its own. All
+    of the ranks' output has reached `stdout` and `stderr` when this returns, and
+    `prefix_output_with_timestamp` puts the time before each line. `nics` names the network
+    interfaces. A `verbose` above 1 also says what the driver does. `use_mpi`, `use_gloo` and
+    `extra_mpi_args` have no effect, since Spark itself starts the ranks.
 
     Raises the exception of the first rank to fail, with its traceback as the cause; ValueError if
-    the cluster has too few slots; TimeoutError if the tasks do not start; and RuntimeError if
-    Spark cancels the job or loses a task.
+    the cluster has too few slots; TimeoutError if the tasks do not start; and RuntimeError if Spark
+    cancels the job or loses a task.
     """
     if (context := pyspark.SparkContext._active_spark_context) is None:
         raise RuntimeError("There is no active SparkContext. Create a SparkSession first.")
@@ -80,7 +87,7 @@ def run(
 
 
 def run_elastic(*args: Any, **kwargs: Any) -> NoReturn:
-    """Not provided yet. It raises NotImplementedError."""
+    """Raises NotImplementedError, since elastic jobs run only under hvdrun and on Ray."""
     raise NotImplementedError(
-        "hvdbind has no elastic jobs on Spark yet. For one of those, use hvdrun or Ray."
+        "hvdbind has no elastic jobs on Spark. For one of those, use hvdrun or Ray."
     )

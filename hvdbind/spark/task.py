@@ -32,7 +32,7 @@ class Greeting(NamedTuple):
 
 
 def get_available_devices() -> list[str]:
-    """The GPUs that Spark gave this rank's task, as indices among those that the rank can see."""
+    """Returns the GPUs that Spark gave this rank's task, as indices among those that it sees."""
     return settings.environment().get(OWN_GPUS, "").split()
 
 

@@ -1,5 +1,6 @@
 """A Spark driver, whose argument is the master. In a cluster, each executor has a GPU on paper."""
 
+import importlib
 import io
 import os
 import sys
@@ -107,11 +108,13 @@ def check_cancelling(context):
     eventually(lambda: not any(is_alive(int(path.stem)) for path in folder.glob("*.pid")), 10)
 
 
-def check_what_is_left_for_later():
-    with pytest.raises(NotImplementedError, match="no elastic jobs on Spark yet"):
+def check_what_is_missing():
+    with pytest.raises(NotImplementedError, match="no elastic jobs on Spark"):
         horovod.spark.run_elastic(print)
-    with pytest.raises(ImportError, match="estimators are not provided yet"):
-        from horovod.spark.torch import TorchEstimator  # noqa: F401
+    for package in ("horovod", "hvdbind"):
+        for module in ("torch", "keras.estimator", "lightning", "common.store"):
+            with pytest.raises(ImportError, match=r"Petastorm.*examples/spark_parquet\.py"):
+                importlib.import_module(f"{package}.spark.{module}")
 
 
 with pytest.raises(RuntimeError, match="no active SparkContext"):
@@ -120,6 +123,10 @@ with start_spark() as context:
     check_results()
     check_a_failure()
     check_too_few_slots()
-    check_what_is_left_for_later()
+    check_what_is_missing()
+    if not IS_CLUSTER:
+        from use_parquet import check_the_recipe
+
+        check_the_recipe()
     check_cancelling(context)
 print("all checks passed")
