@@ -53,9 +53,10 @@ def rank_variables(hosts: Sequence[str]) -> list[dict[str, str]]:
 
 
 def topology() -> Topology:
-    """Returns this process's place in the job as a Topology, from the launcher's variables.
+    """Returns this process's place in the job as a `Topology`, from the launcher's variables.
 
-    It works before `init()` and in a rank's child processes, and never communicates. Raises
+    It works before `init()` and in a rank's child processes, and never communicates. A value that
+    the launcher does not give is None, such as the node count of an mpirun across hosts. Raises
     ValueError if the variables contradict each other.
     """
     launch = settings.checked_launch()

@@ -1,4 +1,4 @@
-"""Horovod's rules, written once. Every binding re-exports the names below."""
+"""Every binding has the names below. This package also holds Horovod's rules, written once."""
 
 try:
     import hvdbind._native  # noqa: F401

@@ -222,12 +222,12 @@ def mpi_threads_supported() -> bool:
 
 
 def mpi_enabled() -> bool:
-    """Returns whether the job runs on MPI."""
+    """Returns whether the job runs on MPI. Only the transport in use counts as enabled."""
     return bool(_feature("mpi_enabled"))
 
 
 def gloo_enabled() -> bool:
-    """Returns whether the job runs on Gloo."""
+    """Returns whether the job runs on Gloo. Only the transport in use counts as enabled."""
     return bool(_feature("gloo_enabled"))
 
 
@@ -242,7 +242,11 @@ def gloo_built() -> bool:
 
 
 def nccl_built() -> int:
-    """Returns the version code of Horovod's NCCL. It is 0 on the native engine."""
+    """Returns the version code of Horovod's NCCL.
+
+    It is 0 on the native engine even where that uses NCCL, because programs take it to mean that
+    Adasum averages within each host.
+    """
     return int(_feature("nccl_built"))
 
 

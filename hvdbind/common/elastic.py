@@ -1,4 +1,4 @@
-"""Horovod's elastic state, which can be rolled back. `recovery.py` has the loop that does so."""
+"""Elastic state, which a job can roll back, give to new workers and write to disk."""
 
 from __future__ import annotations
 
@@ -23,9 +23,15 @@ _HELD = "what the holders hold"  # a key among the saved keywords
 
 
 class State(Saver):
-    """What a job needs to go on after its members change. Subclasses save, restore and sync it.
+    """The base of what a job needs in order to go on after its members change.
 
-    `bcast_object` returns rank 0's value of an object, and `get_rank` this process's rank.
+    A subclass defines `save`, `restore` and `sync`. `bcast_object` returns rank 0's value of an
+    object, and `get_rank` this process's rank.
+
+    To be written to disk, a subclass's `save` must assign new copies to attributes of `self`, or to
+    the items of a list or a dict there. Those are put back before `restore` is called. A `save`
+    that assigns nothing, or overwrites an array in place, raises TypeError, and copies that are
+    kept anywhere else are not found. The same holds for torch's `StateHandler`.
     """
 
     _local_names: frozenset[str] = frozenset()
@@ -43,7 +49,7 @@ class State(Saver):
         vars(self).update(attributes, _synced_place=None)
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
-        """Each is called once the job has formed anew, before the state is synced."""
+        """Adds functions to call once the job has formed anew, before the state is synced."""
         self._reset_callbacks += callbacks
 
     def mark_local(self, *names: str) -> None:
@@ -51,7 +57,10 @@ class State(Saver):
 
         `sync` then leaves them alone, and each rank rolls back, writes and resumes its own. So the
         job can go on only at the same size. Every rank must call it, before the training function.
-        Raises ValueError for a name that the state does not have.
+
+        It takes the state's keywords, and also "model" or "optimizer" in torch, "model" in Keras
+        and "variables" in TensorFlow. Local weights may lie within a shared model, but their torch
+        optimizer must be local too. Raises ValueError for a name that the state does not have.
         """
         if unknown := [name for name in names if name not in self._markable()]:
             raise ValueError(
@@ -72,13 +81,17 @@ class State(Saver):
         return root_of(path) in self._local_names
 
     def on_reset(self) -> None:
+        """Calls `reset` and then the reset callbacks. `run` does so after each reset."""
         self._hosts_updated = False
         self.reset()
         for callback in self._reset_callbacks:
             callback()
 
     def on_hosts_updated(self, timestamp: object, update_res: object) -> None:
-        """Makes the next check interrupt. When and how they changed makes no difference."""
+        """Makes the next `check_host_updates` raise.
+
+        The arguments have no effect, since every change of hosts is handled alike.
+        """
         self._hosts_updated = True
 
     def commit(self) -> None:

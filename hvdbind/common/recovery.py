@@ -116,8 +116,9 @@ def raise_if_recoverable(error: Exception, text: str) -> None:
 def run(func: Callable[..., T], translating: Translator = nullcontext) -> Callable[..., T]:
     """Makes `func(state, ...)` start again from the last commit whenever the members change.
 
-    Returns the wrapped function. That raises an error which comes back after several resets with no
-    progress, and outside an elastic job the first one.
+    Use it as a decorator. The wrapped function first gives every rank the state of rank 0, and
+    returns what `func` does. It raises an error that comes back after several resets with no
+    progress, and outside an elastic job the first one. `translating` is for the bindings' own use.
     """
     return run_fn(func, basics.restart, translating)
 

@@ -1,4 +1,7 @@
-"""`horovod.run` with all of its keywords, and the parts of `horovod.runner` that clients import."""
+"""These are `horovod.run` and the parts of `horovod.runner` that clients import.
+
+They have those names under the stand-in or the alias.
+"""
 
 from __future__ import annotations
 
@@ -55,7 +58,13 @@ def run(
     min_np: int | None = None,
     max_np: int | None = None,
 ) -> list[T]:
-    """`hvdbind.run` with hvdrun's options. docs/migration.md says which have no effect."""
+    """As `hvdbind.run`, with keywords that mean what hvdrun's flags of the same names do.
+
+    `use_mpi=True` starts a job of fixed size on this host through `mpiexec` if that is installed,
+    so that the function can use mpi4py. `use_gloo` has no effect, as HVDBIND_ENGINE chooses the
+    engine, and neither has `disable_cache`, as there is no cache. `executable` is the ranks'
+    Python.
+    """
     if use_gloo and use_mpi:
         raise ValueError("Give use_gloo or use_mpi, not both.")
     if hosts and hostfile:
@@ -89,6 +98,8 @@ SCRIPT_SECONDS = 30
 
 
 class HostDiscovery:
+    """The base of what the `settings.discovery` of an elastic executor can be."""
+
     def find_available_hosts_and_slots(self) -> dict[str, int]:
         """Returns the number of slots on each host that the job may use now."""
         raise NotImplementedError
@@ -101,7 +112,10 @@ class HostDiscoveryScript(HostDiscovery):
         self._script, self._slots = discovery_script, slots or 1
 
     def find_available_hosts_and_slots(self) -> dict[str, int]:
-        """Raises RuntimeError if the command fails, and ValueError if its list cannot be read."""
+        """Returns the number of slots on each host that the command prints.
+
+        Raises RuntimeError if the command fails, and ValueError if its list cannot be read.
+        """
         try:
             output = run_script(self._script, SCRIPT_SECONDS)
         except OSError as error:
@@ -110,10 +124,13 @@ class HostDiscoveryScript(HostDiscovery):
 
 
 class FixedHosts(HostDiscovery):
+    """Always finds the hosts in `host_slots`, which has the number of slots on each."""
+
     def __init__(self, host_slots: Mapping[str, int]) -> None:
         self.set(host_slots)
 
     def set(self, host_slots: Mapping[str, int]) -> None:
+        """Replaces the hosts and their slots."""
         self._slots = dict(host_slots)
 
     def find_available_hosts_and_slots(self) -> dict[str, int]:

@@ -13,7 +13,11 @@ _POLL_SECONDS = 0.05
 
 
 class BaseDataLoader:
-    """A subclass gives the batches of one epoch in `_iterate`, and their number in `__len__`."""
+    """The base of a loader that can be iterated over once for each epoch.
+
+    A subclass gives the batches of one epoch in `_iterate`, and their number in `__len__`. It may
+    change each batch in `_process_batch`.
+    """
 
     def __len__(self) -> int:
         raise NotImplementedError

@@ -13,7 +13,11 @@ FP16Compressor, BF16Compressor = (
 
 
 class Compression:
-    """The choices for a `compression` argument."""
+    """The choices for a `compression` argument, which shrink tensors while they travel.
+
+    `none` sends them as they are. `fp16` and `bf16` send floats in 16 bits, and return them in
+    their own dtype. `fp16` overflows above 65504.
+    """
 
     none = NoneCompressor
     fp16 = FP16Compressor

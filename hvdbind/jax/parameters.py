@@ -65,6 +65,9 @@ def broadcast_parameters(
     optimizer has added up for its next step become the mean of the members'.
 
     Every member of `process_set` passes the same structure. The errors are those of `broadcast`.
+
+    Static fields are not leaves, and stay this rank's own. Under `jit` it only compares Python's
+    numbers and strings, which are constants there, and pairs only with ranks that trace it too.
     """
     plain = trees.read(params)
     leaves, structure = jax.tree.flatten(plain)

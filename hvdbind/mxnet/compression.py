@@ -15,7 +15,11 @@ FP16Compressor = casting_compressor(
 
 
 class Compression:
-    """The choices for a `compression` argument."""
+    """The choices for a `compression` argument, which shrink tensors while they travel.
+
+    `none` sends them as they are. `fp16` sends floats as float16, which overflows above 65504, and
+    returns them in their own dtype.
+    """
 
     none = NoneCompressor
     fp16 = FP16Compressor

@@ -172,14 +172,19 @@ def _update_alike(trainer: Any, wrapper: Any, ignore_stale_grad: bool = False) -
 
 
 class DistributedTrainer(mx.gluon.Trainer):
-    """A Trainer that steps on the average gradient. Give `step` this rank's batch size.
+    """A Trainer for one device that steps on the average gradient.
 
-    As with Horovod on CPUs, `allreduce_grads` leaves sums, and the update divides. A gradient that
-    is stale on some ranks counts as zero there.
+    Give `step` this rank's batch size. As with Horovod on CPUs, `allreduce_grads` leaves sums, and
+    the update divides. `update` checks the replicas even if `allreduce_grads` was skipped.
+
+    With `ignore_stale_grad=True`, a gradient that is stale on some ranks counts as zero there.
+    Every rank updates the parameters that any rank has used, and one that none has used stays as it
+    is. That also holds for Gluon's own trainer with a `DistributedOptimizer`, if every rank passes
+    the flag in the same steps, but not if you reduce the gradients by hand.
 
     `params`, `optimizer` and `optimizer_params` are those of Gluon's Trainer. `compression` shrinks
     gradients while they travel, and `prefix` goes before the names of the ops. The other arguments
-    are those of DistributedOptimizer.
+    are those of `DistributedOptimizer`.
     """
 
     _first_share: float | None = None  # the factor in `_scale`, which older pickles do not say

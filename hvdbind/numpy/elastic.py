@@ -13,7 +13,10 @@ __all__ = ["NumPyState", "ObjectState", "State", "run"]
 
 
 class NumPyState(ObjectState):
-    """Each keyword becomes an attribute, which may be an array or any other picklable value."""
+    """An elastic state whose keywords become attributes.
+
+    Each may be an array or any other picklable value.
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(Collectives(NUMPY).broadcast_object, rank, **kwargs)

@@ -100,8 +100,14 @@ class ElasticSettings:
 class ElasticRayExecutor:
     """Runs a function on every slot of the cluster, as nodes and workers come and go.
 
-    A slot has `cpus_per_slot` CPUs and, with `use_gpu`, `gpus_per_slot` GPUs. The workers get the
-    variables in `env_vars`. Unless `override_discovery`, `settings.discovery` finds the slots.
+    `settings` comes from `create_settings`. A slot has `cpus_per_slot` CPUs and, with `use_gpu`,
+    `gpus_per_slot` GPUs. The workers get the variables in `env_vars`. The function runs in a thread
+    that is not its actor's main one. The slot of a dead actor is used again only with a
+    `cooldown_range`.
+
+    With `override_discovery=False`, `settings.discovery` finds the slots. It can be a `FixedHosts`
+    or a `HostDiscoveryScript` from `horovod.runner.elastic.discovery`, or a `TestDiscovery`.
+
     Raises ValueError for arguments that contradict each other.
     """
 
@@ -118,10 +124,11 @@ class ElasticRayExecutor:
         max_np: int | None = None,
         **kwargs: Any,
     ) -> ElasticSettings:
-        """The limits are those of hvdrun's flags, and `timeout_s` is for an actor to start.
+        """Returns the settings of an elastic executor.
 
-        The other keywords are `cooldown_range`, `num_proc` and `discovery`. `ssh_identity_file`
-        and `verbose` have no effect, as no ssh is run and every change of members is reported.
+        The limits are those of hvdrun's flags, and `timeout_s` is for an actor to start. The other
+        keywords are `cooldown_range`, `num_proc` and `discovery`. `ssh_identity_file` and `verbose`
+        have no effect, as no ssh is run and every change of members is reported.
         """
         kwargs.pop("verbose", None)
         limits = min_np or min_num_proc, max_np or max_num_proc, reset_limit

@@ -46,12 +46,16 @@ class MiniSettings:
 class RayExecutor:
     """Runs functions on ranks that are Ray actors.
 
-    A job of fixed size takes `num_workers`, or else `num_hosts` with `num_workers_per_host`. Each
-    worker gets `cpus_per_worker` CPUs and, with `use_gpu`, `gpus_per_worker` GPUs, in the caller's
-    placement group if `use_current_placement_group` allows it.
+    `settings` comes from `create_settings`. A job of fixed size takes `num_workers`, or else
+    `num_hosts` with `num_workers_per_host`. Each worker gets `cpus_per_worker` CPUs and, with
+    `use_gpu`, `gpus_per_worker` GPUs, in the caller's placement group if
+    `use_current_placement_group` allows it. The executor sets OMP_NUM_THREADS from a worker's CPUs,
+    and forwards the variables that start with `HOROVOD_` or `HVDBIND_`.
 
-    `min_workers` or `max_workers` makes the job elastic, as with an ElasticRayExecutor, which
-    explains the arguments after them. Its workers last only for one `run` or `execute`.
+    `min_workers` or `max_workers` makes the job elastic, as with an `ElasticRayExecutor`, which
+    explains the arguments after them. Those have no effect in a job of fixed size, where no worker
+    comes or goes. Elastic workers last only for one `run` or `execute`, so each `execute` builds a
+    new `executable_cls`, and `run_remote` and `execute_single` raise.
 
     Raises ValueError for arguments that contradict each other.
     """
@@ -211,7 +215,8 @@ class RayExecutor:
         """Calls `fn(*args, **kwargs)` on every rank, and returns the results in order of rank.
 
         Each callback gets every value that a worker gives to `ray_logger.log`. Raises the error of
-        the first rank to fail, and RuntimeError if ranks are stuck in an earlier call that failed.
+        the first rank to fail. The next call then gives the other ranks `timeout_s` seconds to end.
+        If they do not, it raises RuntimeError, and you must call `shutdown` and `start`.
         """
         call = partial(fn, *args or (), **kwargs or {})
         if self._elastic:
@@ -232,7 +237,7 @@ class RayExecutor:
         return [worker.execute.remote(call) for worker in self._started()]
 
     def shutdown(self) -> None:
-        """Ends the workers, and frees their resources."""
+        """Lets the ranks leave their job, which ends the timeline, and then ends the actors."""
         if self.workers and not self._unfinished:
             leaving = [worker.leave_job.remote() for worker in self.workers]
             ray.wait(leaving, num_returns=len(leaving), timeout=LEAVING_SECONDS)
@@ -281,9 +286,10 @@ class RayExecutor:
 
 
 class Coordinator:
-    """For a trainer that starts its own actors.
+    """Gives their variables to the actors of a trainer that starts its own.
 
-    Register every worker, and then give each the variables from both other methods.
+    Call `register` for every worker, and then give each the variables from `finalize_registration`
+    and `establish_rendezvous`.
     """
 
     def __init__(self, settings: Any) -> None:
@@ -294,10 +300,11 @@ class Coordinator:
 
     @property
     def world_size(self) -> int:
+        """The number of ranks that have been registered."""
         return len(self._nodes)
 
     def register(self, hostname: str, node_id: str, world_rank: int) -> None:
-        """Notes where a rank is."""
+        """Notes the host and the node of the rank `world_rank`."""
         self.hostnames.add(hostname)
         self._nodes[world_rank] = node_id
 

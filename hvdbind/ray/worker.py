@@ -41,6 +41,7 @@ class BaseHorovodWorker:
         return list(ray.get_gpu_ids())
 
     def landing(self) -> Landing:
+        """Returns this actor's host, GPUs and interface, which decide its rank."""
         gpus = list(map(str, self.get_gpu_ids()))
         return Landing(this_host(), self.hostname(), gpus, own_interface())
 
@@ -61,9 +62,11 @@ class BaseHorovodWorker:
         basics.shutdown()
 
     def turn_alias_on(self) -> None:
+        """Makes `import horovod` give hvdbind here, for a driver in which it does."""
         sys.path.insert(0, settings.ALIAS_FOLDER)
 
     def start_coordinator(self, one_host: bool) -> dict[str, str]:
+        """Starts the process through which the ranks meet, and returns the variables to find it."""
         self._coordinator = start_coordinator(settings.environment(), one_host)
         return self._coordinator.address.variables()
 
@@ -78,5 +81,5 @@ class BaseHorovodWorker:
             self.executable = executable_cls(*executable_args or (), **executable_kwargs or {})
 
     def execute(self, func: Callable[[Any], T]) -> T:
-        """Returns what `func` makes of that object."""
+        """Calls `func` on the object that `start_executable` has built, and returns the result."""
         return func(self.executable)

@@ -37,10 +37,14 @@ def run(
     kwargs: Mapping[str, Any] | None = None,
     num_proc: int = 2,
 ) -> list[T]:
-    """Calls `fn` in `num_proc` new processes, and returns their results in order of rank.
+    """Calls `fn(*args, **kwargs)` in `num_proc` new processes, and returns the results by rank.
 
-    If ranks fail, raises the exception of the first to do so. Signals reach the ranks as under
-    hvdrun, and one that ends the job takes effect here once the ranks have ended.
+    The function calls `init()` itself. If ranks fail, this raises the exception of the first to do
+    so, with that rank's traceback as the cause. On the mpi and horovod engines it runs only on this
+    host.
+
+    Signals reach the ranks as under hvdrun, and one that ends the job takes effect here once the
+    ranks have ended. They are caught only if this is called in the main thread.
     """
     return run_with(fn, args, kwargs, num_proc, sys.executable, ["--torch-distributed"])
 

@@ -26,7 +26,10 @@ _COLLECTIVE = re.compile(
 
 
 def run(func: Callable[..., T]) -> Callable[..., T]:
-    """Makes `func(state, ...)` start again from the last commit whenever the members change."""
+    """Makes `func(state, ...)` start again from the last commit whenever the members change.
+
+    It is `hvdbind.common.elastic.run` for errors that come from a graph too.
+    """
     return elastic.run(func, _translating)
 
 
@@ -44,10 +47,13 @@ def _translating() -> Iterator[None]:
 class TensorFlowState(ObjectState):
     """The elastic state of `variables`, which default to a TF1 graph's global ones.
 
-    `session` defaults to that graph's default one. Each other keyword becomes an attribute, as in
-    ObjectState. Variables, generators, modules, layers and optimizers may be among `variables` or
-    within a keyword, and their variables are restored in place. Raises ValueError if one of them is
-    not built.
+    Those are the ones that exist when training starts, and `session` defaults to the graph's
+    default one. Each other keyword becomes an attribute, as in ObjectState.
+
+    Variables, generators, modules, layers and optimizers may be among `variables` or within a
+    keyword. Their variables are restored in place, and nothing else of them is. A list of an
+    optimizer's variables lacks any that it makes later, so give the optimizer itself. Raises
+    ValueError if one of these objects is not built.
     """
 
     _local_values: Sequence[Any] = ()

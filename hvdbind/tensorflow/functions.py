@@ -127,7 +127,8 @@ def _nbytes(variable: Tensor) -> int:
 def broadcast_global_variables(root_rank: int) -> Any:
     """Returns the op that gives a TF1 graph's variables the values of `root_rank`.
 
-    Raises RuntimeError in eager code.
+    It covers the variables that exist when it is called, so call it after `minimize`. Raises
+    RuntimeError in eager code.
     """
     if tf.executing_eagerly():
         raise RuntimeError(
@@ -140,7 +141,8 @@ def broadcast_global_variables(root_rank: int) -> Any:
 class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
     """Broadcasts all global variables once a TF1 session has initialised or restored them.
 
-    `root_rank` is the rank to copy from, and `device` places the ops of the Horovod engine.
+    That includes the variables that later hooks make. `root_rank` is the rank to copy from, and
+    `device` places the ops of the Horovod engine.
     """
 
     def __init__(self, root_rank: int, device: str = "") -> None:
@@ -156,7 +158,7 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
             self._covered = {variable.name for variable in tf.compat.v1.global_variables()}
 
     def after_create_session(self, session: Any, coord: Any) -> None:
-        """A later hook may have made variables, and by now the graph takes no more ops."""
+        # A later hook may have made variables, and by now the graph takes no more ops.
         session.run(self.bcast_op)
         if self._covered is None:
             return

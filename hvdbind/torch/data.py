@@ -1,7 +1,7 @@
-"""Dividing data among ranks and their DataLoader workers, with no padding and no duplicates.
+"""Divides data among ranks and their DataLoader workers, with no padding and no duplicates.
 
-Before `init()` it goes by the launcher's variables. It works under fork and spawn alike.
-Shares may be uneven: end the epoch with `hvd.join()`.
+These functions count the ranks of the job, and before `init()` the launched ones. They work under
+fork and spawn alike. Shares may be uneven, so end the epoch with `hvd.join()`.
 """
 
 from __future__ import annotations
@@ -218,14 +218,22 @@ def worker_count() -> int:
 
 
 def shard(items: Any) -> Any:
-    """This worker's share of `items`, which must come in the same order everywhere.
+    """Returns this reader's share of `items`, a sequence or an iterable.
 
-    Iterating picks the share of whichever worker iterates, so it may be made in the main process.
-    The share of a sequence also has a length and indices: those of the worker that made it.
-    A stream that divides itself among a DataLoader's workers is told that there is only one.
+    Each item goes to exactly one of the ranks' DataLoader workers, or to one rank where there are
+    no workers. The items must come in the same order everywhere. Iterating picks the share of
+    whichever worker iterates, so the share may be made in the main process. The share of a sequence
+    also has a length and indices, which are those of the reader that made it.
+
+    A stream that divides itself among a DataLoader's workers is told that there is only one. Every
+    reader then reads that whole stream, so shard the list of its files instead.
 
     Raises RuntimeError at the end of a pass, if another reader on this host had the same items in
-    another order.
+    another order. That check covers streams, lists, tuples and one-dimensional arrays in their
+    first four passes, and keeps a few lines for each in the temporary folder `hvdbind-orders-UID`.
+    It does not see readers on other hosts, a map-style dataset, or items that also differ between
+    readers, as after a random crop. After `init(comm=...)`, and under Horovod's `horovodrun
+    --gloo`, it compares only a rank's own workers.
     """
     if isinstance(items, Set):
         raise TypeError("A set has a different order in each process. Pass sorted(items).")
