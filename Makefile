@@ -7,10 +7,14 @@ WHEEL := .envs/wheel/built
 # One of the Pythons of tests/make-env, or this machine's where micromamba is missing.
 from_conda = $(if $(shell command -v micromamba),$$(tests/make-env $(1)),$(PYTHON))
 
-.PHONY: demo test quick stress versions slurm bench gpu tools wheel dist clients fuzz
+.PHONY: demo test quick stress versions slurm bench gpu tools wheel dist clients fuzz docs
 
 demo quick stress versions slurm dist: tools
 	$(TOX) run -e $@ -- $(ARGS)
+
+docs: tools
+	$(TOX) run -e docs
+	@echo Open build/manual/docs/index.html
 
 clients: tools
 	$(TOX) run -e deepmd,recommenders,trainers

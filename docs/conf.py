@@ -1,4 +1,4 @@
-"""Sphinx's settings. Its source folder is the checkout, so that it also checks the README's links."""
+"""Sphinx's settings. Its source is the checkout, so that it checks the README's links too."""
 
 import sys
 from pathlib import Path
@@ -23,12 +23,8 @@ html_show_copyright = False
 html_copy_source = False
 
 default_role = "py:obj"  # a name in backticks links to its entry, if it has one
-add_module_names = False
 toc_object_entries_show_parents = "hide"
-autodoc_default_options = {"members": True}
-autodoc_member_order = "alphabetical"
 autodoc_inherit_docstrings = False  # or a callback's hooks would show Keras's text
-autodoc_preserve_defaults = True
 autodoc_typehints = "none"
 
 # The other bindings look into their frameworks on import, and so need the real ones. MXNet cannot

@@ -1,6 +1,6 @@
-"""An extension of Sphinx that fails the build if the reference lacks a public name.
+"""An extension of Sphinx that shows each public name once, and warns of one that is missing.
 
-autodoc leaves out whatever has no docstring, so this finds a missing docstring too.
+autodoc leaves out whatever has no docstring, so that finds a missing docstring too.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import pkgutil
+import re
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -16,28 +17,65 @@ from sphinx.application import Sphinx
 from sphinx.environment import BuildEnvironment
 from sphinx.ext.autodoc.mock import mock
 from sphinx.util import logging
+from sphinx.util.inspect import signature, stringify_signature
 
 import hvdbind
 import hvdbind.common.elastic
 
-# Every binding has these modules' names, which the reference shows once.
-SHARED = (hvdbind.common, hvdbind.common.elastic)
+# Every binding has these names, which the reference shows once.
+SHARED = {
+    hvdbind.common: hvdbind.common.__all__,
+    hvdbind.common.elastic: ["ObjectState", "State", "run"],
+}
+
+# autodoc's own way to name defaults drops arguments from a method that several bindings export.
+DEFAULTS = {
+    r"<class '[\w.]+NoneCompressor'>": "Compression.none",
+    r"<class '[\w.]+\.(\w+)'>": r"\1",
+    r"ProcessSet\(.*?\)": "global_process_set",
+    rf"(?<=\bop=){hvdbind.common.Average}\b": "Average",
+}
 
 
-def setup(app: Sphinx) -> dict[str, Any]:
-    app.connect("autodoc-skip-member", skip_shared)
+def setup(app: Sphinx) -> None:
+    app.connect("autodoc-skip-member", is_left_out)
+    app.connect("autodoc-process-signature", mend_signature)
     app.connect("env-check-consistency", warn_of_missing)
-    return {"parallel_read_safe": True}
 
 
-def skip_shared(app: Sphinx, kind: str, name: str, value: object, *_: object) -> bool | None:
-    module = app.env.current_document.autodoc_module
-    others = [shared for shared in SHARED if shared.__name__ != module]
-    return kind == "module" and any(vars(other).get(name) is value for other in others) or None
+def is_left_out(app: Sphinx, within: str, name: str, value: object, *_: object) -> bool | None:
+    """None leaves the choice to autodoc. A class describes its fields in its own docstring."""
+    if within != "module":
+        return None if is_method(value) else True
+    for home, names in SHARED.items():
+        is_elsewhere = home.__name__ != app.env.current_document.autodoc_module
+        if is_elsewhere and name in names and value is getattr(home, name):
+            return True
+    return None
+
+
+def is_method(member: object) -> bool:
+    return inspect.isroutine(member) or isinstance(member, property)
+
+
+def mend_signature(
+    app: Sphinx, kind: str, name: str, value: Any, options: Any, text: str | None, result: Any
+) -> tuple[str | None, Any]:
+    if has_mocked_base(value):  # whose `__new__` would give the signature
+        text = stringify_signature(signature(value.__init__, True), show_annotation=False)
+    for pattern, default in DEFAULTS.items():
+        text = text and re.sub(pattern, default, text)
+    return text, result
+
+
+def has_mocked_base(value: object) -> bool:
+    return inspect.isclass(value) and hasattr(value, "__sphinx_mock__")
 
 
 def warn_of_missing(app: Sphinx, env: BuildEnvironment) -> None:
-    entries = set(env.domains.python_domain.objects)
+    entries = {
+        name for name, entry in env.domains.python_domain.objects.items() if not entry.aliased
+    }
     with mock(app.config.autodoc_mock_imports):
         shown = [importlib.import_module(name) for name in env.domains.python_domain.modules]
         public = dict.fromkeys([*public_packages(), *shown])
@@ -76,7 +114,6 @@ def missing_from(module: ModuleType, shown: list[ModuleType], entries: set[str])
 def new_methods(cls: type) -> Iterator[str]:
     """Its public methods and properties, less those that override a base's."""
     for name, member in vars(cls).items():
-        is_method = inspect.isroutine(member) or isinstance(member, property)
-        is_new = not any(hasattr(base, name) for base in cls.__bases__)
-        if is_method and is_new and not name.startswith("_"):
+        overrides = has_mocked_base(cls) or any(hasattr(base, name) for base in cls.__bases__)
+        if is_method(member) and not overrides and not name.startswith("_"):
             yield name
