@@ -7,7 +7,7 @@ import shutil
 import sys
 from importlib.util import find_spec
 
-from run import measure, show
+from run import measure
 from tables import OURS, Job, Table, hvdrun
 from timing import ALONE
 
@@ -40,4 +40,4 @@ if __name__ == "__main__":
         print(f"SKIPPED: it needs {CPU_RANKS} cores.")
     else:
         table = on_cpus() if sys.argv[1] == "cpu" else on_cards(sys.argv[1])
-        show(table.title, measure(table, rounds=1))
+        print(f"\n{table.title}\n\n{table.layout(measure(table))}")

@@ -14,6 +14,10 @@ from typing import Callable
 OURS = "hvdbind"
 ALONE = "no communication"
 UNCHECKED = "HVDBIND_CHECK_FINITE=off"
+PERIOD = 16  # sync_hosts_every
+BF16, POWERSGD, SHARDED = "Compression.bf16", "Compression.powersgd(rank=4)", "shard_state=True"
+LOCAL_SGD, DILOCO = (f"sync_hosts_every={PERIOD}, {name}" for name in ("local SGD", "DiLoCo"))
+DDP, DDP_POWERSGD, DDP_ZERO = "DDP", "DDP with PowerSGD", "DDP with ZeroRedundancyOptimizer"
 TURNS = 4
 MIB = 1 << 20
 

@@ -7,8 +7,9 @@ from types import ModuleType
 from typing import Callable
 
 import torch
+from methods import distribute
 from peers import start_torch_distributed
-from timing import ALONE, Work, compare_steps, start_hvd
+from timing import DDP, Work, compare_steps, start_hvd
 from torch import nn
 
 
@@ -45,22 +46,21 @@ def training(
     device: torch.device | str = "cpu",
 ) -> tuple[Work, Work]:  # fmt: skip
     torch.manual_seed(0)
-    model = make().to(device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    if peer == "DDP":
-        model = nn.parallel.DistributedDataParallel(model)
-    elif peer != ALONE:
-        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+    model, optimizer = distribute(peer, hvd, make().to(device), torch.optim.SGD, lr=0.01)
     step = stepping(model, optimizer, batch, hvd.rank(), device)
     return step, lambda: sum(p.double().sum().item() for p in model.parameters())
+
+
+def examples(batch: tuple[int, ...], rank: int) -> torch.Tensor:
+    """A rank's inputs and targets, stacked."""
+    return torch.randn(2, *batch, generator=torch.Generator().manual_seed(rank + 1))
 
 
 def stepping(
     model: nn.Module, optimizer: torch.optim.Optimizer, batch: tuple[int, ...], rank: int,
     device: torch.device | str = "cpu",
 ) -> Work:  # fmt: skip
-    torch.manual_seed(rank + 1)
-    inputs, targets = torch.randn(2, *batch).to(device)
+    inputs, targets = examples(batch, rank).to(device)
 
     def step() -> None:
         optimizer.zero_grad()
@@ -71,7 +71,7 @@ def stepping(
 
 
 def build(peer: str, hvd: ModuleType) -> tuple[Work, Work]:
-    if peer == "DDP":
+    if peer == DDP:
         start_torch_distributed("gloo")
     step, checksum = training(peer, hvd, *MODELS[sys.argv[1]])
     return torch.compile(step) if sys.argv[1] == "compiled" else step, checksum
