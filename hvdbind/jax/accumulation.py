@@ -79,7 +79,7 @@ def _evaluate(*arrays: Tensor, instruction: str, results: Sequence[ShapedArray])
 
 
 def _batch(arrays: Sequence[Tensor], axes: Any, instruction: str, results: Any) -> Any:
-    raise NotImplementedError("This optimizer keeps sums on the host, and cannot be vmapped.")
+    raise NotImplementedError("This optimizer keeps state on the host, and cannot be vmapped.")
 
 
 _call.def_impl(_evaluate)

@@ -30,7 +30,8 @@ class JaxState(ObjectState):
 
     An array keeps its sharding. A `jax.Ref` or a Flax NNX variable is restored in place, so the
     program's own references to a model stay good. A commit between the passes of one step keeps the
-    mean of the ranks' sums of gradients, which costs one reduction.
+    mean of the ranks' sums of gradients, which costs one reduction. That mean is over all ranks,
+    whatever the optimizer's process set.
     """
 
     # A state that version 0.1 has pickled has none of these.
@@ -61,7 +62,10 @@ class JaxState(ObjectState):
             JaxState.save(self)
 
     def commit(self) -> None:
-        """The ranks go on with their own sums, unless the members are about to change."""
+        """Saves, and then lets workers join or leave. Every rank must call it.
+
+        The ranks go on with their own sums of gradients, unless the members are about to change.
+        """
         names = self._under_way_everywhere()
         own = {name: (getattr(self, name), trees.read(getattr(self, name))) for name in names}
         self._pool(names, self._rounds())
@@ -171,7 +175,10 @@ def _placed(value: Any, shardings: Mapping[str, Any]) -> Any:
 
 
 def run(func: Callable[..., T]) -> Callable[..., T]:
-    """Makes `func(state, ...)` start again from the last commit whenever the members change."""
+    """Makes `func(state, ...)` start again from the last commit whenever the members change.
+
+    It returns the wrapped function, and is otherwise like `hvdbind.common.elastic.run`.
+    """
     return elastic.run_fn(func, _reset, _translating)
 
 

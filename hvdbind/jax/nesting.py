@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, Callable
 
@@ -24,24 +25,39 @@ _PASSING_ON = frozenset({
 is_probing: ContextVar[bool] = ContextVar("is_probing", default=False)
 
 
+def _wrappers() -> Iterator[tuple[str, dict[str, Any]]]:
+    """The transformations that are calling, each with its local variables."""
+    frame: Any = inspect.currentframe()
+    while frame := frame.f_back:
+        code, module = frame.f_code, frame.f_globals.get("__name__", "")
+        if module.startswith("optax.") and "update" in code.co_name:
+            yield code.co_qualname.partition(".")[0], frame.f_locals
+
+
+def require_outermost() -> None:
+    for wrapper, _ in _wrappers():
+        if wrapper != "with_extra_args_support":
+            raise ValueError(
+                f"optax's {wrapper} is outside DistributedOptimizer, which with sync_hosts_every "
+                "must see the weights and have the last word on the updates. Wrap only the "
+                f"outermost optimizer: hvd.DistributedOptimizer({wrapper}(...))."
+            )
+
+
 class Nesting:
     def __init__(self) -> None:
         self._linear: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
     def check(self, grads: Any) -> None:
         """For `update` to call, with the gradients that it was given."""
-        frame: Any = inspect.currentframe()
-        while frame := frame.f_back:
-            code, module = frame.f_code, frame.f_globals.get("__name__", "")
-            if module.startswith("optax.") and "update" in code.co_name:
-                wrapper = code.co_qualname.partition(".")[0]
-                if not self._is_harmless(wrapper, frame.f_locals, grads):
-                    raise ValueError(
-                        f"optax's {wrapper} is outside DistributedOptimizer, so it acts on each "
-                        "rank's own gradients before they are reduced. Wrap only the outermost "
-                        f"optimizer: hvd.DistributedOptimizer({wrapper}(...)). If you mean a "
-                        "transformation to be local, call its update yourself, before ours."
-                    )
+        for wrapper, names in _wrappers():
+            if not self._is_harmless(wrapper, names, grads):
+                raise ValueError(
+                    f"optax's {wrapper} is outside DistributedOptimizer, so it acts on each "
+                    "rank's own gradients before they are reduced. Wrap only the outermost "
+                    f"optimizer: hvd.DistributedOptimizer({wrapper}(...)). If you mean a "
+                    "transformation to be local, call its update yourself, before ours."
+                )
 
     def _is_harmless(self, wrapper: str, names: dict[str, Any], grads: Any) -> bool:
         """`names` are the wrapper's local variables."""

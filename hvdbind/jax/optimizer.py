@@ -18,14 +18,15 @@ from hvdbind.common.process_sets import ProcessSet, global_process_set, restore_
 from hvdbind.contract.framework import Tensor
 from hvdbind.contract.ops import ALLREDUCE, Adasum, Average, Sum
 from hvdbind.jax.compression import Compression
-from hvdbind.jax.internals import is_tracing
+from hvdbind.jax.hosts import Rounds, choose
 from hvdbind.jax.mpi_ops import apply_to_leaves
 from hvdbind.jax.nesting import Nesting, is_probing
 from hvdbind.jax.primitive import Rider
-from hvdbind.jax.trees import is_numeric, read
+from hvdbind.jax.trees import is_numeric, merge, read, readable_names
 from hvdbind.training.finite import FiniteCheck, Suspects, names_at, positions_not_finite
+from hvdbind.training.hosts import host_rule, within_host
 from hvdbind.training.reducer import Reducer
-from hvdbind.training.replicas import Replica, checksum, distinct_names
+from hvdbind.training.replicas import Replica, checksum
 from hvdbind.training.rules import GradientRule, check_passes
 from hvdbind.xla import ffi
 from hvdbind.xla.collectives import deliver
@@ -48,6 +49,10 @@ def DistributedOptimizer(
     gradient_predivide_factor: float = 1.0,
     average_aggregated_gradients: bool = False,
     process_set: ProcessSet = global_process_set,
+    *,
+    sync_hosts_every: int | None = None,
+    outer_lr: float = 1.0,
+    outer_momentum: float = 0.0,
 ) -> Any:
     """An optax transformation that reduces the gradients over the ranks, and then runs `optimizer`.
 
@@ -63,6 +68,19 @@ def DistributedOptimizer(
     passes. `compression` shrinks gradients while they travel, and only the members of `process_set`
     train together.
 
+    With `sync_hosts_every`, gradients are averaged only within each host. After that many steps the
+    hosts average the change in their weights, and apply it with the learning rate `outer_lr` and
+    Nesterov's `outer_momentum`. `update` then needs the parameters, and no optax transformation may
+    surround this one. `params, state = optimizer.sync_hosts(params, state)` makes the hosts do so
+    at once. Every rank must call it, and without `sync_hosts_every` it changes nothing.
+
+    Otherwise these may surround it: `chain` and `named_chain`, if the members before it are linear;
+    `MultiSteps` without `should_skip_update_fn`; `conditionally_mask` and `conditionally_transform`
+    without `forward_extra_args`; `masked`, `partition`, `inject_hyperparams`, `flatten`,
+    `lookahead`, `schedule_free` and `split_real_and_imaginary`. The extra arguments `value`,
+    `grad`, `value_fn`, `grad_fn` and `obj_fn` are reduced too, so that a line search, SAM or Sophia
+    sees the combined batch.
+
     Raises TypeError for something else than an optimizer, and ValueError for arguments that do not
     fit together.
     """
@@ -73,10 +91,28 @@ def DistributedOptimizer(
     if not isinstance(optimizer, optax.GradientTransformation):  # such as MultiSteps
         optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     rule = GradientRule(op, gradient_predivide_factor, process_set, compression, False).check()
-    steps: Any = _Reducing(optax.with_extra_args_support(optimizer), rule)
+    hosts = host_rule(rule, sync_hosts_every, outer_lr, outer_momentum)
+    inner = optax.with_extra_args_support(optimizer)
+    steps: Any = _Reducing(inner, within_host(rule) if hosts else rule)
+    if hosts:
+        steps = Rounds(steps, hosts, compression)
     if check_passes(backward_passes_per_step) > 1:
         steps = _Accumulating(steps, backward_passes_per_step, average_aggregated_gradients)
-    return optax.GradientTransformationExtraArgs(steps.init, steps.update)
+    return _transformation_class()(steps.init, steps.update)
+
+
+@functools.cache
+def _transformation_class() -> type:
+    import optax
+
+    class DistributedTransformation(optax.GradientTransformationExtraArgs):
+        """It has optax's two fields and no others, so that JAX can take it apart and rebuild it."""
+
+        def sync_hosts(self, params: Any, state: Any) -> tuple[Any, Any]:
+            given = params, state
+            return merge(given, self.update.__self__.sync_hosts(*read(given)))  # type: ignore[no-any-return]
+
+    return DistributedTransformation
 
 
 class _Reducing:
@@ -112,6 +148,9 @@ class _Reducing:
             (updates, new_state),
             (zeros, state),
         )
+
+    def sync_hosts(self, params: Any, state: Any) -> tuple[Any, Any]:
+        return params, state
 
     def _shared(self, extra: dict[str, Any]) -> dict[str, Any]:
         """A line search or a plateau must see the same loss on every rank."""
@@ -161,7 +200,7 @@ class _Reducing:
 
 
 class _Accumulating:
-    def __init__(self, reducing: _Reducing, passes: int, average: bool) -> None:
+    def __init__(self, reducing: _Reducing | Rounds, passes: int, average: bool) -> None:
         self._reducing = reducing
         self._passes = passes
         self._divisor = passes if average else 1
@@ -182,9 +221,11 @@ class _Accumulating:
         def wait() -> Any:
             return _zeros(sums), AccumulatingState(passes, sums, state.inner_state)
 
-        if is_tracing():
-            return jax.lax.cond(passes >= self._passes, step, wait)
-        return step() if passes >= self._passes else wait()  # a cond would compile in each call
+        return choose(passes >= self._passes, step, wait)
+
+    def sync_hosts(self, params: Any, state: Any) -> tuple[Any, Any]:
+        params, inner = self._reducing.sync_hosts(params, state.inner_state)
+        return params, state._replace(inner_state=inner)
 
 
 def _zeros(tree: Any) -> Any:
@@ -194,9 +235,7 @@ def _zeros(tree: Any) -> Any:
 def _by_name(tree: Any) -> dict[str, Any]:
     """The numeric leaves, in their order."""
     pairs = [pair for pair in jax.tree.leaves_with_path(tree) if is_numeric(pair[1])]
-    names = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in pairs]
-    names = distinct_names([name or "params" for name in names])
-    return dict(zip(names, (leaf for _, leaf in pairs)))
+    return dict(zip(readable_names(path for path, _ in pairs), (leaf for _, leaf in pairs)))
 
 
 def all_finite(tree: Any) -> Tensor:

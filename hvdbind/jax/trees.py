@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import keystr
 
+from hvdbind.training.replicas import distinct_names
+
 
 def named_leaves(tree: Any, is_leaf: Any = None) -> dict[str, Any]:
     """The leaves by their paths, such as `['encoder'].layers[0]`."""
     return {keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
+
+
+def readable_names(paths: Iterable[Any]) -> list[str]:
+    """For messages, such as `encoder/layers/0`."""
+    return distinct_names([keystr(path, simple=True, separator="/") or "params" for path in paths])
 
 
 def outline(tree: Any) -> str:

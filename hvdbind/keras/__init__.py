@@ -1,6 +1,11 @@
 """`import hvdbind.keras as hvd` in place of `import horovod.keras as hvd`.
 
 The collectives that Keras has no form of its own for are those of its backend's binding.
+
+Importing this changes Keras itself: the methods that build a model's steps, those with which a
+LossScaleOptimizer applies gradients and saves its variables, a synchronized batch norm's
+statistics, `CallbackList.on_train_begin`, and the methods that copy a model or save how it was
+compiled. They leave alone a model that has neither our optimizer nor our callbacks.
 """
 
 from typing import Any

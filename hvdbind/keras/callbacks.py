@@ -9,9 +9,10 @@ import numpy as np
 from hvdbind.common import job
 from hvdbind.common.basics import rank, size
 from hvdbind.common.process_sets import ProcessSet, global_process_set
+from hvdbind.keras.distribution import optimizers_of, outer_of
 from hvdbind.keras.holdings import Holdings
 from hvdbind.keras.library import backend, keras
-from hvdbind.keras.variables import read, velocities_of, write
+from hvdbind.keras.variables import build, read, velocities_of, write
 from hvdbind.training.replicas import pending_broadcasts
 
 __all__ = [
@@ -27,7 +28,16 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
     """Gives every rank the state of the root's model and optimizers, but for `local_variables`.
 
     It does so after the first batch, when all of it exists. If every rank's model is built, the
-    state also goes before that batch, so that it counts like any other.
+    state also goes before that batch, so that it counts like any other. With
+    `sync_hosts_every` on the model's only optimizer, it then goes only that once.
+
+    The state is the weights of every dtype, seed generators, vocabularies, what `adapt` has found,
+    a layer's TensorFlow variables, generators and hash tables, a wrapped torch module's buffers,
+    and every optimizer that the model has as an attribute, with its learning rate, moving average
+    and loss scale. Local variables and their slots stay on their rank, and so do the tables and
+    vocabularies of a model that has any. A subclass with its own `on_batch_end` copies only after
+    the first batch. The replica check waits for this callback, and for the first
+    `steps_per_execution`.
 
     `root_rank` is the rank to copy from, and `device` places the ops of the Horovod engine.
     """
@@ -51,7 +61,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         self._local.append(var)
 
     def is_due(self) -> bool:
-        """Whether the next `fit` broadcasts. After a reset, a new worker's callback is about to."""
+        """Returns whether the next `fit` broadcasts, as a new worker's does after a reset."""
         return not self.broadcast_done or self._job not in (None, job.current())
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -59,8 +69,20 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         if self.broadcast_done:
             return
         if all(backend.hvd.allgather_object(self.model.built and not self._is_customized())):
+            is_enough = self._build_for_local_steps()
             self._broadcast()
+            if is_enough:
+                self.broadcast_done, self._job = True, job.current()
+                return
         pending_broadcasts.add(self)
+
+    def _build_for_local_steps(self) -> bool:
+        """Makes the state whole, as a later broadcast would undo the other hosts' first step."""
+        optimizer, *others = optimizers_of(self.model) or [None]
+        if others or not outer_of(optimizer):
+            return False
+        build(optimizer, list(self.model.trainable_variables))
+        return True
 
     def on_batch_end(self, batch: int, logs: Any = None) -> None:
         if not self.broadcast_done:

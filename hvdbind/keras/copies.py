@@ -14,7 +14,8 @@ import cloudpickle
 
 from hvdbind.common import job
 from hvdbind.common.process_sets import restore_set, store_set
-from hvdbind.keras.distribution import distribution_of
+from hvdbind.keras.distribution import distribution_of, outer_of
+from hvdbind.keras.variables import copy_of
 from hvdbind.keras.wrapping import wrap
 from hvdbind.training.rules import GradientRule, Options
 
@@ -40,7 +41,10 @@ def recipe_of(owner: Any) -> bytes | None:
     rule = {**options.rule._asdict(), "process_set": store_set(options.rule.process_set)}
     local = [indices.get(id(variable)) for variable in distribution.local_variables]
     local += [None] * distribution.lost_local_variables
-    return bytes(cloudpickle.dumps(({**options._asdict(), "rule": rule, "groups": groups}, local)))
+    fields = {**options._asdict(), "rule": rule, "groups": groups}
+    if outer := outer_of(_parts(owner)[0]):
+        fields["outer"] = list(map(copy_of, outer.variables))
+    return bytes(cloudpickle.dumps((fields, local)))
 
 
 def follow(owner: Any, recipe: bytes | None) -> None:
@@ -50,11 +54,14 @@ def follow(owner: Any, recipe: bytes | None) -> None:
     if optimizer is None or distribution_of(optimizer):
         return
     fields, local = pickle.loads(recipe)
+    outer_state = fields.pop("outer", None)
     rule, groups = GradientRule(**fields["rule"]), fields["groups"]
     rule = rule._replace(process_set=restore_set(fields["rule"]["process_set"]))
     if isinstance(groups, list):
         groups = [[weights[index] for index in group if index < len(weights)] for group in groups]
     distribution = wrap(optimizer, Options(**{**fields, "rule": rule, "groups": groups}))
+    if outer_state:  # a clone's optimizer is built, but has made no steps and takes no round
+        outer_of(optimizer).load(outer_state if copy_of(optimizer.iterations) else [])
     found = [weights[index] for index in local if index is not None and index < len(weights)]
     for variable in found:
         distribution.add_local(variable)

@@ -10,12 +10,14 @@ from contextlib import contextmanager
 from typing import Any, Callable
 
 from hvdbind.training.finite import FiniteCheck
+from hvdbind.training.hosts import within_host
 from hvdbind.training.rules import Options
 
 
 class Distribution:
     def __init__(self, steps_class: Any, options: Options) -> None:
-        self.steps = steps_class(options)
+        self.step_rule = within_host(options.rule) if options.hosts else options.rule
+        self.steps = steps_class(options._replace(rule=self.step_rule))
         self.options = options
         self.local_variables: list[Any] = []
         self.lost_local_variables = False  # in a copy that could not find its own
@@ -34,6 +36,11 @@ class Distribution:
         return copied
 
     def add_local(self, variable: Any) -> None:
+        if self.options.hosts:
+            raise ValueError(
+                "sync_hosts_every cannot go with local variables, since the hosts average all of "
+                "their weights."
+            )
         self.lost_local_variables = False
         self.local_variables.append(variable)
         self.steps.local.add(variable)
@@ -62,6 +69,9 @@ class Distribution:
         is_scaler = hasattr(optimizer, "inner_optimizer")
         if not is_scaler and self._finite.skips and self.options.rule.may_be_shared():
             apply = functools.partial(self._apply_if_finite, optimizer, variables, apply)
+        if outer := outer_of(optimizer):
+            outer.build(variables)
+            apply = functools.partial(outer.step, apply)
         with self.flag("_applying"):
             if self.options.passes > 1:
                 return self.steps.accumulate(
@@ -113,6 +123,11 @@ def distribution_of(optimizer: Any) -> Distribution | None:
     """Also looks inside a LossScaleOptimizer."""
     found = getattr(optimizer, "_hvdbind", None)
     return found or getattr(getattr(optimizer, "inner_optimizer", None), "_hvdbind", None)
+
+
+def outer_of(optimizer: Any) -> Any:
+    """The outer optimizer of `sync_hosts_every`, if any. Also looks inside a LossScaleOptimizer."""
+    return getattr(getattr(optimizer, "inner_optimizer", optimizer), "outer_optimizer", None)
 
 
 def optimizers_of(model: Any) -> list[Any]:

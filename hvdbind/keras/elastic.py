@@ -42,6 +42,10 @@ class KerasState(ObjectState):
 
     Each other keyword becomes an attribute, as in ObjectState. Raises ValueError if the model is
     not built.
+
+    A sync leaves out the optimizers' local variables, and a model that has any is written to disk
+    for each rank. After a reset, EarlyStopping, ReduceLROnPlateau and ModelCheckpoint keep their
+    counts and best values.
     """
 
     _constants: dict[Any, Any] | None = None  # such as vocabularies, once they have been read
@@ -161,13 +165,17 @@ class CommitStateCallback(_StateCallback):
         self.commit()
 
     def commit(self) -> None:
+        """Commits the state now."""
         self.state.commit()
 
 
 class UpdateBatchStateCallback(_StateCallback):
     """Keeps the last finished batch in `state.batch`.
 
-    With a KerasState, an epoch that a reset has interrupted then goes on after that batch.
+    With a KerasState, an epoch that a reset has interrupted then goes on after that batch. If the
+    epoch's length has changed with the number of ranks, it passes over the same share. That epoch's
+    training metrics cover the remaining batches. The epoch begins again if the program itself has
+    changed its length.
     """
 
     def on_batch_end(self, batch: int, logs: Any = None) -> None:

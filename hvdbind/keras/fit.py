@@ -18,7 +18,7 @@ from hvdbind.keras.callbacks import (
     MetricAverageCallback,
     average_metrics,
 )
-from hvdbind.keras.distribution import distributions_of
+from hvdbind.keras.distribution import distributions_of, optimizers_of, outer_of
 from hvdbind.keras.elastic import (
     CommitStateCallback,
     KerasState,
@@ -39,6 +39,20 @@ def arrange(listed: Any) -> None:
     _remove_additions(listed)
     _agree_on_decisions(listed)
     _resume_after_resets(listed)
+    if any(map(outer_of, optimizers_of(getattr(listed, "model", None)))):
+        listed.callbacks.insert(0, _SyncHosts(listed.model))
+
+
+class _SyncHosts(Addition):
+    """Ends the round that is under way, so that `fit` leaves all hosts with one model."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self._trained = model
+
+    def on_train_end(self, logs: Any = None) -> None:
+        for optimizer in filter(outer_of, optimizers_of(self._trained)):
+            optimizer.sync_hosts()
 
 
 def _remove_additions(listed: Any) -> None:

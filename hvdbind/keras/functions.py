@@ -63,17 +63,28 @@ def load_model(
     custom_objects: dict[str, Any] | None = None,
     compression: Any = NoneCompressor,
     legacy_opts: bool = False,
+    *,
+    sync_hosts_every: int | None = None,
+    outer_lr: float = 1.0,
+    outer_momentum: float = 0.0,
 ) -> Any:
     """Loads a model, and makes its optimizer distributed with its state intact.
 
     `legacy_opts` has no effect: whichever kind of optimizer the file holds is wrapped.
 
     `custom_optimizers` and `custom_objects` supply the classes that the file at `filepath` names,
-    and `compression` is that of `DistributedOptimizer`. Returns the model.
+    and the other arguments are those of `DistributedOptimizer`, which no file holds. With
+    `sync_hosts_every`, the hosts go on with the round and the momentum of a `.keras` file. Returns
+    the model.
     """
     known = {**{cls.__name__: cls for cls in custom_optimizers or ()}, **(custom_objects or {})}
     model = keras.models.load_model(filepath, custom_objects=known)
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None and not distribution_of(optimizer):
-        DistributedOptimizer(optimizer, compression=compression)
+        DistributedOptimizer(
+            optimizer, compression=compression, sync_hosts_every=sync_hosts_every,
+            outer_lr=outer_lr, outer_momentum=outer_momentum,
+        )  # fmt: skip
+        if sync_hosts_every and str(filepath).endswith(".keras"):
+            model.load_weights(filepath)  # for the outer optimizer, which has only now been made
     return model

@@ -12,7 +12,7 @@ import numpy as np
 
 from hvdbind.common.basics import rank
 from hvdbind.keras.distribution import optimizers_of
-from hvdbind.keras.library import backend, keras
+from hvdbind.keras.library import attached, backend, keras
 from hvdbind.keras.variables import (
     ELSEWHERE,
     build,
@@ -139,10 +139,7 @@ class Holdings:
     """What `model`, its optimizers and `optimizer` hold now, but for `local` and their slots."""
 
     def __init__(self, model: Any, optimizer: Any = None, local: Sequence[Any] = ()) -> None:
-        # On JAX, `fit` keeps the values to itself until a callback asks for the model.
-        asking = keras.callbacks.Callback()
-        asking.set_model(model)
-        self._model = asking.model
+        self._model = attached(keras, model)
         self._local = local
         self._all_variables = _variables_of(model)
         self._variables = _without(self._all_variables, local)

@@ -38,6 +38,13 @@ def support_for(keras: Any) -> Any:
     return importlib.import_module(f"{__package__}.on_{name}")
 
 
+def attached(keras: Any, model: Any) -> Any:
+    """On JAX, `fit` keeps the values of the variables until a callback asks for the model."""
+    asking = keras.callbacks.Callback()
+    asking.set_model(model)
+    return asking.model
+
+
 keras = _import_keras()
 backend = support_for(keras)
 _name = keras.backend.backend()

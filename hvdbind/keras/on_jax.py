@@ -13,6 +13,7 @@ import hvdbind.jax as hvd
 from hvdbind.bootstrap import settings
 from hvdbind.contract.framework import Tensor
 from hvdbind.jax.accumulation import HostSums
+from hvdbind.jax.hosts import HostLink
 from hvdbind.jax.internals import is_tracing
 from hvdbind.jax.mpi_ops import apply_to_leaves
 from hvdbind.jax.optimizer import Checker, all_finite
@@ -23,12 +24,14 @@ from hvdbind.training.rules import LocalVariables, Options
 
 __all__ = [
     "OPTIMIZER_METHODS",
+    "HostLink",
     "Steps",
     "as_tensor",
     "broadcast_variables",
     "evaluate",
     "hvd",
     "jit_obstacle",
+    "when",
     "wrap_method",
 ]
 
@@ -88,6 +91,10 @@ class Steps:
             return apply(self.reduce(optimizer, sums, variables))
 
         return _either(due, step, skip, [*variables, *optimizer.variables])
+
+
+def when(condition: Tensor, action: Callable[[], None], state: list[Any]) -> None:
+    _either(condition, action, list, state)
 
 
 def _either(

@@ -15,6 +15,7 @@ from hvdbind.keras.distribution import is_keras_3
 from hvdbind.tensorflow import compiled
 from hvdbind.tensorflow.accumulation import Accumulator, either
 from hvdbind.tensorflow.finite import all_finite
+from hvdbind.tensorflow.hosts import HostLink
 from hvdbind.tensorflow.naming import has_program_order
 from hvdbind.tensorflow.once import Once
 from hvdbind.tensorflow.reducer import Reduce, Reducer
@@ -24,12 +25,14 @@ from hvdbind.training.rules import Options
 
 __all__ = [
     "OPTIMIZER_METHODS",
+    "HostLink",
     "Steps",
     "as_tensor",
     "broadcast_variables",
     "evaluate",
     "hvd",
     "jit_obstacle",
+    "when",
     "wrap_method",
 ]
 
@@ -117,6 +120,11 @@ def _allreduce_grads(
 
 
 OPTIMIZER_METHODS = {"_allreduce": _allreduce, "_allreduce_grads": _allreduce_grads}
+
+
+def when(condition: Tensor, action: Callable[[], None], state: list[Any]) -> None:
+    """`state` has the variables that the action may assign to, which only JAX must know."""
+    either(condition, action, list)
 
 
 def _rates(optimizer: Any) -> Rates:

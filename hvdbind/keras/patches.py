@@ -13,11 +13,11 @@ from itertools import chain
 from typing import Any
 
 from hvdbind.common.validation import warn_caller
-from hvdbind.keras import copies, fit
+from hvdbind.keras import copies, fit, hosts
 from hvdbind.keras.distribution import distribution_of, distributions_of, is_keras_3
 from hvdbind.keras.library import package_of, support_for
 from hvdbind.keras.variables import steps_per_execution
-from hvdbind.keras.wrapping import Method, applying
+from hvdbind.keras.wrapping import Method, applying, sync_hosts
 
 
 @functools.cache
@@ -43,6 +43,10 @@ def _patch_loss_scaling(keras: Any) -> None:
     for each in [scaler] if is_keras_3(scaler) else scaler.__subclasses__():
         for name, method in applying(each, support_for(keras)).items():
             setattr(each, name, method)
+        each.sync_hosts = sync_hosts
+    if is_keras_3(scaler):  # whose files hold the inner optimizer's variables too
+        _patch(scaler, "save_own_variables", hosts.without_outer)
+        _patch(scaler, "load_own_variables", hosts.without_outer)
     if keras.backend.backend() == "jax":
         _patch(scaler, "stateless_apply", _stateless_apply)
 
@@ -98,7 +102,7 @@ def _make_train_function(keras: Any, own: Method, model: Any, *args: Any, **kwar
     if distributions := distributions_of(model):
         from hvdbind.tensorflow.sync_batch_norm import SynchronizedStep
 
-        process_set = distributions[0].options.rule.process_set
+        process_set = distributions[0].step_rule.process_set
         model.train_function = SynchronizedStep(model.train_function, process_set)
     return result and model.train_function  # only Keras 2 returns it
 
@@ -145,7 +149,9 @@ def _make_function(own: Method, model: Any, step_function: Method) -> Any:
 
 def _compiles_collectives(model: Any) -> bool:
     distribution = distribution_of(getattr(model, "optimizer", None))
-    return bool(distribution and model.jit_compile and distribution.options.rule.may_be_shared())
+    if not (distribution and model.jit_compile):
+        return False
+    return bool(distribution.options.hosts) or distribution.options.rule.may_be_shared()
 
 
 def _turn_jit_off(model: Any, cause: str) -> None:

@@ -7,8 +7,9 @@ import sys
 from typing import Any, Callable
 
 from hvdbind.contract.errors import HostsUpdatedInterrupt
-from hvdbind.keras.distribution import Distribution, distribution_of, is_keras_3
-from hvdbind.keras.library import package_of, support_for
+from hvdbind.keras import hosts
+from hvdbind.keras.distribution import Distribution, distribution_of, is_keras_3, outer_of
+from hvdbind.keras.library import attached, package_of, support_for
 from hvdbind.training.rules import Options
 
 Method = Callable[..., Any]
@@ -25,6 +26,7 @@ def wrap(optimizer: Any, options: Options) -> Distribution:
 def _attach(optimizer: Any, options: Options) -> Distribution:
     distribution = Distribution(support_for(package_of(optimizer)).Steps, options)
     optimizer._hvdbind = distribution
+    hosts.attach_outer(optimizer, options)
     optimizer.__module__ = "horovod._keras"
     if (name := _name_of_apply(optimizer)) in vars(optimizer):
         setattr(optimizer, name, vars(optimizer)[name])
@@ -55,6 +57,8 @@ def _subclass(base: Any, options: Options, support: Any) -> type:
         "__qualname__": base.__qualname__,
         "_hvdbind_base": base,
         "register_local_var": _register_local_var,
+        "sync_hosts": sync_hosts,
+        **(hosts.members_for(base) if options.hosts else {}),
         **support.OPTIMIZER_METHODS,
         **applying(base, support),
     }
@@ -76,6 +80,15 @@ def _describe(self: Any) -> str:
 def _register_local_var(self: Any, var: Any) -> None:
     """Keeps a variable's gradient on this rank."""
     self._hvdbind.add_local(var)
+
+
+def sync_hosts(self: Any) -> None:
+    """Makes the hosts exchange now. Every rank must call it after as many steps."""
+    distribution = distribution_of(self)
+    if distribution and (outer := outer_of(self)):
+        for model in distribution.models:
+            attached(package_of(self), model)
+        outer.sync_hosts()
 
 
 def _name_of_apply(optimizer: Any) -> str:

@@ -20,6 +20,7 @@ from hvdbind.tensorflow.reducer import Reduce, Reducer
 from hvdbind.tensorflow.replicas import Checker, Rates
 from hvdbind.tensorflow.tracing import as_if_called_directly, needs_inputs
 from hvdbind.training.finite import FiniteCheck, refuse_skipping
+from hvdbind.training.hosts import ONLY_KERAS_3, host_rule
 from hvdbind.training.rules import GradientRule, Options, check_passes, resolve_groups
 
 
@@ -39,6 +40,10 @@ def DistributedOptimizer(
     groups: Any = None,
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
+    *,
+    sync_hosts_every: int | None = None,
+    outer_lr: float = 1.0,
+    outer_momentum: float = 0.0,
 ) -> Any:
     """Returns an optimizer that reduces its gradients over the ranks.
 
@@ -53,6 +58,16 @@ def DistributedOptimizer(
     are divided by the number of ranks. `use_locking` has no effect: the wrapped optimizer makes the
     updates, with its own setting.
 
+    `sync_hosts_every`, `outer_lr` and `outer_momentum` need an optimizer of Keras 3, and they and
+    its `sync_hosts()` are those of `hvdbind.keras.DistributedOptimizer`.
+    `register_local_var(variable)` on the result keeps that variable's gradient on its rank.
+
+    The sums of `backward_passes_per_step` belong to their rank: no broadcast changes them, and an
+    elastic reset begins a new round. In an elastic job a traced step follows the job's size and its
+    process set's members. The replica check adds no variable to a graph, and a graph that is traced
+    with the check off never checks. It covers a TF1 optimizer's learning rate unless that depends
+    on a feed, and not that of Keras 2's legacy optimizers in a TF1 graph.
+
     Raises TypeError for something else than an optimizer, and ValueError for arguments that do not
     fit together.
     """
@@ -60,11 +75,14 @@ def DistributedOptimizer(
     options = Options(
         rule.check(), resolve_groups(num_groups, groups), (device_dense, device_sparse),
         scale_local_gradients, check_passes(backward_passes_per_step), average_aggregated_gradients,
+        host_rule(rule, sync_hosts_every, outer_lr, outer_momentum),
     )  # fmt: skip
     if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
         from hvdbind.tensorflow.keras import distribute  # which imports this package
 
         return distribute(optimizer, options)
+    if options.hosts:
+        raise ValueError(ONLY_KERAS_3)
     if op == Adasum and average_aggregated_gradients:
         raise ValueError("Adasum does not support average_aggregated_gradients=True.")
     wrapper = AdasumOptimizer if op == Adasum else ReducingOptimizer

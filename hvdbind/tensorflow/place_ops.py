@@ -65,11 +65,11 @@ def _lookup(query: str, *arguments: Any, name: str | None = None) -> Tensor:
 
 
 def current_size(process_set: ProcessSet) -> Any:
-    """A graph must not fix the size of an elastic job. That of a subset never changes."""
+    """A graph must not fix the size of an elastic job. That of a host may change too."""
     members = members_of(process_set)
-    if members.id or tf.executing_eagerly() or not settings.is_elastic():
+    if members.id > 0 or tf.executing_eagerly() or not settings.is_elastic():
         return len(members.ranks)
-    return tf.cast(size_op(), tf.float64)
+    return tf.cast(local_size_op() if members.id else size_op(), tf.float64)
 
 
 def is_member(process_set: ProcessSet) -> Tensor:

@@ -97,6 +97,11 @@ def DistributedGradientTape(
 ) -> Any:
     """Returns a tape like `gradtape` whose `gradient` is reduced over the ranks.
 
+    On the result, `register_local_source(source)` keeps that source's gradient on its rank, and
+    `get_local_and_global_gradients(target, sources)` returns the local and the reduced pairs of
+    source and gradient as two lists. `use_generic_names` has no effect on `gradient`, as its ops
+    always have generic names.
+
     The other arguments are those of `DistributedOptimizer`. Raises TypeError for something else
     than a tf.GradientTape, and ValueError for arguments that do not fit together.
     """

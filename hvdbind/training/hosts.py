@@ -45,6 +45,8 @@ from hvdbind.training.rules import GradientRule
 
 Tensors = Sequence[Tensor]
 
+ONLY_KERAS_3 = "The optimizers of TF1 and Keras 2 do not take sync_hosts_every. Use one of Keras 3."
+
 # Each rank sends its host's change, so a host weighs as much as its share of the examples.
 AVERAGE_CHANGES = Call(ALLREDUCE, "sync_hosts.changes", global_process_set, Average)
 

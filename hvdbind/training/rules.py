@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Callable, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,9 @@ from hvdbind.common.process_sets import ProcessSet, host_process_set, members_of
 from hvdbind.common.validation import warn_caller
 from hvdbind.contract.framework import Framework
 from hvdbind.contract.ops import ALLREDUCE, OP_NAMES, Adasum, Average, Sum
+
+if TYPE_CHECKING:
+    from hvdbind.training.hosts import HostRule
 
 
 def may_have_peers(on_this_host: bool = False) -> bool:
@@ -110,6 +113,7 @@ class Options(NamedTuple):
     scale_local: bool = True
     passes: int = 1
     average_passes: bool = False
+    hosts: HostRule | None = None
 
 
 class LocalVariables:

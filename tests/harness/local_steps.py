@@ -4,6 +4,7 @@ import numpy as np
 import psutil
 
 from harness.network import CABLE
+from harness.programs import launcher
 
 RATE, INNER_MOMENTUM = 0.1, 0.5  # of the SGD that each host runs
 LOCAL_SGD = {"sync_hosts_every": 3}
@@ -93,6 +94,25 @@ def _flat(arrays):
 
 def _shaped(row):
     return [row[:8].reshape(4, 2), row[8:]]
+
+
+def run_with_a_death(programs, request, source, **variables):
+    """An elastic job whose first worker dies within a round. With Gloo it has two hosts.
+
+    The program makes 8 steps and an exchange, and passes its weights to `check_survivor`.
+    """
+    network = programs.engine == "gloo" and request.getfixturevalue("network")
+    start = launcher(programs.engine, "2+1" if network else 3, network)
+    command = [*start, "--min-np", "2", *programs.script(source)]
+    ran = programs.run(command, DEATHS="0@5", HVDBIND_CHECK_REPLICAS="error", **variables)
+    assert ran.stdout.count("the weights are right") == 2
+
+
+def check_survivor(hvd, weights):
+    before, after = ([3], [2]) if hvd.local_size() == 2 else ([2, 1], [1, 1])
+    expected = Simulation(before, **DILOCO).train(5).reset(after).train(3).sync_hosts()
+    expected.check(weights, hvd.rank())
+    print("the weights are right")
 
 
 def bytes_on_the_links(hvd, action):

@@ -58,6 +58,10 @@ def DistributedOptimizer(
     groups: Any = None,
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
+    *,
+    sync_hosts_every: int | None = None,
+    outer_lr: float = 1.0,
+    outer_momentum: float = 0.0,
 ) -> Any:
     """As `hvdbind.keras.DistributedOptimizer`, with its arguments in another order."""
     return _keras.DistributedOptimizer(**locals())
