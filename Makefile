@@ -20,7 +20,7 @@ clients: tools
 	$(TOX) run -e deepmd,recommenders,trainers
 
 bench: tools
-	$(TOX) run -e bench-mxnet,bench -- $(ARGS)
+	$(TOX) run -e bench -- $(ARGS)
 
 # It needs neither tox nor a network, so that it runs on any host with a card.
 gpu:

@@ -88,7 +88,8 @@ def _open(key: str) -> None:
     from hvdbind import _native
 
     poster, dump_file = Poster(key, sys.argv), _native.memory_file()
-    # Only a child of the board's ever gets the signal.
+    # Only a child of the board's ever gets the signal. If that child crashes, the job goes on, but
+    # faulthandler prints nothing more for a signal in this rank.
     spare = range(signal.SIGRTMAX - 2, signal.SIGRTMIN, -1)
     number = next((n for n in spare if signal.getsignal(n) == signal.SIG_DFL), 0)
     if number:
