@@ -65,6 +65,8 @@ def broadcast_optimizer_state(
         )
     if rank() != root_rank:
         whole.write(live.open(snapshot))
+    elif state and steps_of(optimizer).technique.shards_state:
+        whole.write(state)  # since its share may be that of an earlier job
 
 
 class Contents(NamedTuple):
@@ -107,7 +109,8 @@ class WholeState:
                 each.pop("state", None)
             return Contents(attributes, None, added)
         own = getattr(own_class(optimizer), "state_dict", torch.optim.Optimizer.state_dict)
-        is_at_hand = own is not torch.optim.Optimizer.state_dict and not is_zero(optimizer)
+        makes_its_own = own is not torch.optim.Optimizer.state_dict
+        is_at_hand = makes_its_own and not any(map(is_zero, self._nested))
         return Contents(attributes, optimizer.state_dict() if is_at_hand else None, added)
 
     def write(self, contents: Contents) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import traceback
 from typing import Any, NamedTuple
@@ -42,5 +43,6 @@ def scaled_step() -> ScaledStep | None:
 
 def scales_in_use() -> list[float]:
     """Of those that have scaled a loss. It searches all of Python's objects."""
+    gc.collect()  # since one that was dropped is not in use
     scalers: list[Any] = instances(SCALER)
     return [each.get_scale() for each in scalers if vars(each).get("_scale") is not None]

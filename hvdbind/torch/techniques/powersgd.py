@@ -53,7 +53,7 @@ class LowRank(Technique):
         self._memories: dict[Tensor, _Memory] = {}
         self._scaler: Any = None
         self._scale = 1.0
-        self._is_loaded = False  # and so in the scale of a run whose scaler we have not seen
+        self._is_loaded = False  # from a run with a GradScaler, and not used since
 
     def pack(self, bucket: Bucket, dense: Sequence[Tensor], lent: set[int] | None) -> Packed:
         shrunk = [parameter for parameter in dense if self._shrinks(parameter)]
@@ -138,7 +138,8 @@ class LowRank(Technique):
     def _follow_the_scale(self) -> None:
         scale = self._scaler.get_scale() if self._scaler else self._scale
         if self._is_loaded and not self._scaler:
-            scale = min(scales_in_use(), key=lambda each: each != self._scale, default=1.0)
+            # Among several, the least can do the least harm.
+            scale = scale if scale in (found := scales_in_use()) else min(found, default=1.0)
         if scale != self._scale and self._memories:
             torch._foreach_mul_(
                 [each.error for each in self._memories.values()], scale / self._scale
@@ -170,7 +171,7 @@ class LowRank(Technique):
                 memory.error.copy_(saved["error"].reshape_as(memory.error))
                 if saved["q"].shape == memory.q.shape:
                     memory.q.copy_(saved["q"])
-        self._is_loaded = bool(self._memories)
+        self._is_loaded = self._scale != 1
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:

@@ -21,6 +21,11 @@ from hvdbind.torch.techniques.plain import State
 from hvdbind.torch.techniques.separable import SCALARS
 from hvdbind.training.sharding import NOTHING, Span
 
+_OUTDATED = (
+    "This optimizer's state was sharded {}, so the ranks may lack parts of it. Keep the optimizer "
+    "in a TorchState. Or save a consolidated state_dict beforehand, and load that now."
+)
+
 
 class Part(NamedTuple):
     """The state of some elements of one parameter."""
@@ -39,6 +44,7 @@ class Shares:
     def __init__(self, by_element: bool) -> None:
         self.by_element = by_element
         self._held: dict[Tensor, Span] = {}  # a parameter that is not here has all of its state
+        self._job: job.Job | None = None  # in which the others have the rest
 
     @property
     def is_cut(self) -> bool:
@@ -54,14 +60,13 @@ class Shares:
 
     def cut(self, state: State, spans: Mapping[Tensor, Span]) -> None:
         """Drops all but the state of those elements."""
+        if self._job is not job.running and not self.is_whole:
+            raise RuntimeError(_OUTDATED.format("before the job was formed anew"))
+        self._job = job.running
         for parameter, span in spans.items() if spans != self._held else ():
             held = self._held.get(parameter, all_of(parameter))
             if span.within(held) != span:
-                raise RuntimeError(
-                    "This optimizer's state was sharded for another job or other groups of "
-                    "parameters, so this rank lacks a part of its new share. Keep the optimizer "
-                    "in a TorchState, or consolidate its state_dict before and load that now."
-                )
+                raise RuntimeError(_OUTDATED.format("when it had other groups of parameters"))
             if span != held and (own := state.pop(parameter, None)) and span != NOTHING:
                 state[parameter] = self.assemble(parameter, [Part(held, own)], span)
             self._held[parameter] = span
@@ -73,7 +78,7 @@ class Shares:
 
     def hold(self, spans: Mapping[Tensor, Span]) -> None:
         """For when the state has been replaced with what `select` gave."""
-        self._held = dict(spans)
+        self._held, self._job = dict(spans), job.running
 
     def assemble(self, parameter: Tensor, parts: list[Part], wanted: Span) -> dict[str, Any]:
         """The state of the `wanted` elements, which `parts` must have between them."""

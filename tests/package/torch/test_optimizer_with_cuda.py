@@ -46,6 +46,26 @@ def test_compression(hvd, fw, compression):
     assert not torch.equal(ours[0][0].weight, reference[0][0].weight)
 
 
+@pytest.mark.parametrize("technique", ["shard_state", "sync_hosts_every", "powersgd"])
+def test_each_technique_equals_itself_on_the_host_through_a_checkpoint(hvd, fw, technique):
+    options = {
+        "shard_state": {"shard_state": True, "clip_norm": 0.1},
+        "sync_hosts_every": {"sync_hosts_every": 2, "outer_momentum": 0.5},
+        "powersgd": {"compression": hvd.Compression.powersgd(1)},
+    }[technique]
+    (ours, _), (on_host, _) = twins(hvd, make=on_card(fw), **options), twins(hvd, **options)
+    for model, optimizer, ranks in (ours, on_host):
+        train(model, optimizer, ranks)
+        if technique != "sync_hosts_every":
+            optimizer.consolidate_state_dict()
+        hvd.broadcast_optimizer_state(optimizer, 0)
+        state = hvd.elastic.TorchState(model, optimizer)
+        train(model, optimizer, ranks, [9])
+        state.restore()
+        train(model, optimizer, ranks)
+    assert_close([p.cpu() for p in ours[0].parameters()], list(on_host[0].parameters()))
+
+
 @pytest.mark.usefixtures("overlap")
 def test_accumulation_and_a_model_that_is_partly_on_the_host(hvd, fw):
     def make():

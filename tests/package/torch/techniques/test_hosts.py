@@ -77,7 +77,7 @@ def test_it_combines_with_local_passes_and_a_cast(hvd, slots):
 
 
 def test_sparse_gradients_and_a_group_that_is_added_within_a_round(hvd):
-    table, late = nn.Embedding(8, 1, sparse=True), nn.Parameter(torch.zeros(()))
+    table, late = nn.Embedding(8, 2, sparse=True), nn.Parameter(torch.zeros(()))
     nn.init.zeros_(table.weight)
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(table.parameters(), 1), sync_hosts_every=2)
     for step in range(2):
@@ -87,7 +87,7 @@ def test_sparse_gradients_and_a_group_that_is_added_within_a_round(hvd):
         (table(torch.tensor(hvd.rank())).sum() + late * hvd.rank() * step).backward()
         optimizer.step()
     expected = -2 / hvd.size() * (torch.arange(8) < hvd.size())
-    torch.testing.assert_close(table.weight.flatten(), expected)
+    torch.testing.assert_close(table.weight[:, 1], expected)
     assert late.item() == pytest.approx(-(hvd.size() - 1) / 2)
 
 

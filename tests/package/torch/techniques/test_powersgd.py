@@ -78,11 +78,10 @@ def check(hvd, optimizer, steps, ranks=None, divisor=None, tolerance=1e-9):
     assert_close(weights_of(optimizer), wanted, atol=tolerance, rtol=0, check_dtype=False)
 
 
+@pytest.mark.min_ranks(2)
 @pytest.mark.usefixtures("overlap")
 @pytest.mark.parametrize("options", [{"groups": 3}, {"gradient_predivide_factor": 2.0}, {"op": 1}])
 def test_it_equals_the_paper_s_algorithm(hvd, options):
-    if hvd.size() == 1:
-        pytest.skip("a rank that is alone sends nothing")
     optimizer, drawn = make(hvd, **options), torch.random.get_rng_state()
     train(hvd, optimizer, range(5))
     check(hvd, optimizer, range(5), divisor=int(options.get("op") == hvd.Sum))

@@ -36,6 +36,8 @@ class Trusting(optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure=None):
+        if closure:
+            torch.enable_grad()(closure)()
         for group in self.param_groups:
             for p in group["params"]:
                 velocity = self.state[p].setdefault("velocity", torch.zeros_like(p))
@@ -342,6 +344,29 @@ def test_a_rollback_in_memory(hvd, kind):
         state.commit()
     train(*reference)
     assert_same_weights(ours, reference)
+
+
+@pytest.mark.engines("shm")
+def test_shares_from_before_a_new_init_are_refused_until_a_checkpoint_is_broadcast(programs):
+    programs.job(
+        2,
+        """
+        import hvdbind.torch as hvd
+        from harness.lazily import pytest
+        from harness.torch_training import assert_same_weights, train, twins
+
+        hvd.init()
+        ours, reference = twins(hvd, shard_state=True)
+        train(*ours)
+        ours[1].consolidate_state_dict()
+        hvd.shutdown(), hvd.init()
+        with pytest.raises(RuntimeError, match="sharded before the job was formed anew"):
+            train(*ours)
+        hvd.broadcast_optimizer_state(ours[1], 0)
+        train(*ours), train(*reference), train(*reference)
+        assert_same_weights(ours, reference)
+        """,
+    )
 
 
 PROGRAM = """
