@@ -108,6 +108,14 @@ class Packer:
         structure = f"channels_last at {permuted}" if permuted else ""
         return Packed(rule, copies.tensors(grads, are_lent), store, True, inspection, structure)
 
+    def flatten(self, parameters: Sequence[Tensor]) -> Packed:
+        """One tensor for each dtype and device, in the logical order. The caller stores them."""
+        grads = _read(parameters, gradients.dense_gradient)
+        if not (self._copies and self._copies.fit(grads)):
+            self._copies = _Copies(grads, _SENT_AS[self._rule.compression], [], all_flat=True)
+        inspection = self._copies.pack(grads, False, 1.0)
+        return Packed(self._rule, self._copies.tensors(grads, False), list, False, inspection)
+
     def _permuted(self, parameters: Sequence[Tensor]) -> list[int]:
         if not self._channels_last or self.lacks_layouts:
             return []
@@ -186,7 +194,13 @@ class _Copies:
     None is large on a GPU, since NCCL needs one tensor for one call.
     """
 
-    def __init__(self, grads: _Gradients, sent_as: torch.dtype | None, permuted: list[int]) -> None:
+    def __init__(
+        self,
+        grads: _Gradients,
+        sent_as: torch.dtype | None,
+        permuted: list[int],
+        all_flat: bool = False,
+    ) -> None:
         """`permuted` has the positions of those whose copies are `channels_last`."""
         self._form, self.permuted = grads.form(), permuted
         self._are_plain = not (sent_as or permuted)  # so that the core can make them
@@ -194,7 +208,8 @@ class _Copies:
         alike: dict[object, dict[int, Tensor]] = {}
         self._large: dict[int, tuple[torch.Size, torch.dtype]] = {}
         for position, grad in enumerate(grads.tensors):
-            if in_shared_memory and grad.is_cpu and grad.nbytes > LARGE_BYTES and not sent_as:
+            is_large = in_shared_memory and grad.is_cpu and grad.nbytes > LARGE_BYTES
+            if is_large and not (sent_as or all_flat):
                 self._large[position] = grad.shape, grad.dtype
             else:
                 alike.setdefault((grad.dtype, grad.device), {})[position] = grad

@@ -77,8 +77,8 @@ class LowRank(Technique):
     def _project(self, parameter: Tensor) -> Tensor:
         matrix = _as_matrix(gradients.dense_gradient(parameter))
         if not (memory := self._memories.get(parameter)):
-            return _tall(matrix) @ self._first_q(matrix)
-        return torch.addmm(_tall(matrix) @ memory.q, _tall(memory.error), memory.q)
+            return _product(_tall(matrix), self._first_q(matrix))
+        return _product(_tall(matrix), memory.q) + _product(_tall(memory.error), memory.q)
 
     def _first_q(self, matrix: Tensor) -> Tensor:
         """The same on every rank, and drawn without the program's generator."""
@@ -99,7 +99,7 @@ class LowRank(Technique):
     def _start_qs(self, bucket: _Projection) -> Callable[[], None]:
         ps = [torch.linalg.qr(p).Q for p in bucket.ps.values()]
         memories = [self._add_to_error(parameter) for parameter in bucket.ps]
-        own_qs = [_tall(memory.error).T @ p for memory, p in zip(memories, ps)]
+        own_qs = [_product(_tall(memory.error).T, p) for memory, p in zip(memories, ps)]
         handle = start(TORCH, self.rule.call(self.name(f"{bucket.number}.q")), own_qs)
 
         def finish() -> None:
@@ -181,6 +181,12 @@ def _as_matrix(tensor: Tensor) -> Tensor:
 def _tall(matrix: Tensor) -> Tensor:
     """So that P is the larger factor, since the backward pass hides its transfer and not Q's."""
     return matrix if matrix.shape[0] >= matrix.shape[1] else matrix.T
+
+
+def _product(matrix: Tensor, thin: Tensor) -> Tensor:
+    """On a CPU it is several times faster if the thin one lies in memory by columns."""
+    columns = thin.T.contiguous()
+    return matrix @ columns.T if matrix.is_contiguous() else (columns @ matrix.T).T.contiguous()
 
 
 def _store_product(parameter: Tensor, p: Tensor, q: Tensor) -> None:

@@ -7,15 +7,16 @@ all. Where whole parameters are dealt out the shares are uneven, so gradients ar
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import count
 from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hvdbind.common import job, validation
-from hvdbind.common.collectives import Call, run
+from hvdbind.common.collectives import Call, run, start
 from hvdbind.common.process_sets import global_process_set, own_members
 from hvdbind.contract.ops import ALLGATHER, ALLREDUCE, REDUCESCATTER, Sum
 from hvdbind.torch import gradients
@@ -96,16 +97,12 @@ class Sharding(Technique):
     def pack(self, bucket: Bucket, dense: Sequence[Tensor], lent: set[int] | None) -> Packed:
         if not self._scatters:
             return super().pack(bucket, dense, lent)
-        runs, compression = _alike(bucket.parameters), self.rule.compression
-        with torch.no_grad():
-            flats = (_flatten(list(map(gradients.dense_gradient, each))) for each in runs)
-            tensors, contexts = zip(*map(compression.compress, flats))
 
         def store(results: list[Tensor]) -> dict[Tensor, _Reduced]:
-            flats, used = map(compression.decompress, results, contexts), set(dense)
-            return {each[0]: _Reduced(flat, used) for each, flat in zip(runs, flats)}
+            firsts, used = (each[0] for each in _alike(bucket.parameters)), set(dense)
+            return {p: _Reduced(flat.to(p.dtype), used) for p, flat in zip(firsts, results)}
 
-        return Packed(self.rule, list(tensors), store, in_place=False, kind=REDUCESCATTER)
+        return bucket.packer.flatten(bucket.parameters)._replace(store=store, kind=REDUCESCATTER)
 
     def check_present(self, ranks: int) -> None:
         sharding.check_all_present(ranks, job.current().place.size)
@@ -118,18 +115,31 @@ class Sharding(Technique):
     @torch.no_grad()
     def complete_gradients(self) -> None:
         reduced, self._reduced = self._reduced, {}
-        for number, (parameters, _) in enumerate(self._runs() if reduced else ()):
-            if own := reduced.get(parameters[0]):
-                for p, grad in zip(
-                    parameters, self._gather(f"whole.{number}", own.flat, parameters)
-                ):
-                    if p in own.dense:
-                        gradients.store_dense(p, grad)
+        runs = (
+            [each.parameters for each in self._runs() if each.parameters[0] in reduced]
+            if reduced
+            else []
+        )
+        flats = (reduced[parameters[0]].flat for parameters in runs)
+        for parameters, grads in zip(runs, self._gather("whole", flats, runs)):
+            for parameter, grad in zip(parameters, grads):
+                if parameter in reduced[parameters[0]].dense:
+                    gradients.store_dense(parameter, grad)
 
-    def _gather(self, part: str, own: Tensor, parameters: list[Tensor]) -> list[Tensor]:
-        (flat,) = run(TORCH, Call(ALLGATHER, self.name(part), structure=self._origin), [own])
-        lengths = [parameter.numel() for parameter in parameters]
-        return [each.view(p.shape) for each, p in zip(flat.split(lengths), parameters)]
+    def _gather(
+        self, subject: str, shares: Iterable[Tensor], runs: list[list[Tensor]]
+    ) -> Iterator[list[Tensor]]:
+        """The values of each run. One is on its way while the last is used, and no more are."""
+        calls = (
+            Call(ALLGATHER, self.name(f"{subject}.{n}"), structure=self._origin) for n in count()
+        )
+        handles = (start(TORCH, call, [share]) for share, call in zip(shares, calls))
+        following = next(handles, None)
+        for parameters in runs:
+            assert following
+            current, following = following, next(handles, None)
+            values = current.wait()[0].split([parameter.numel() for parameter in parameters])
+            yield [each.view(parameter.shape) for each, parameter in zip(values, parameters)]
 
     def clip(self, groups: Groups, limit: float, scale: Tensor | None) -> Tensor:
         def over_all_ranks(norm: Tensor) -> Tensor:
@@ -159,12 +169,17 @@ class Sharding(Technique):
         self._reduced = {}
         with _showing_only([piece for each in pieces for piece in each], spans, own.groups, state):
             result = own.run(None)
-        with torch.no_grad():
-            for number, ((parameters, _), own_pieces) in enumerate(zip(moving, pieces)):
-                weights = [piece.weights for piece in own_pieces] or [parameters[0].new_empty(0)]
-                gathered = self._gather(f"weights.{number}", _flatten(weights), parameters)
-                torch._foreach_copy_(parameters, gathered)
+        self._gather_weights([each.parameters for each in moving], pieces)
         return loss if closure else result
+
+    @torch.no_grad()
+    def _gather_weights(self, runs: list[list[Tensor]], pieces: list[list[_Piece]]) -> None:
+        shares = (
+            torch.cat([parameters[0].new_empty(0), *(piece.weights.reshape(-1) for piece in own)])
+            for parameters, own in zip(runs, pieces)
+        )
+        for parameters, weights in zip(runs, self._gather("weights", shares, runs)):
+            torch._foreach_copy_(parameters, weights)
 
     def _cut(self, state: State, spans: Mapping[Tensor, Span]) -> None:
         if not self.shares.is_cut:
@@ -275,10 +290,6 @@ def _spans_of(runs: list[_Run]) -> dict[Tensor, Span]:
 
 def _may_move(parameter: Tensor) -> bool:
     return parameter.requires_grad or parameter.grad is not None
-
-
-def _flatten(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
 def _slice(tensor: Tensor, span: Span) -> Tensor:
