@@ -141,9 +141,8 @@ class LowRank(Technique):
             # Among several, the least can do the least harm.
             scale = scale if scale in (found := scales_in_use()) else min(found, default=1.0)
         if scale != self._scale and self._memories:
-            torch._foreach_mul_(
-                [each.error for each in self._memories.values()], scale / self._scale
-            )
+            errors = [each.error for each in self._memories.values()]
+            torch._foreach_mul_(errors, scale / self._scale)
         self._scale, self._is_loaded = scale, False
 
     # Its state.
@@ -160,7 +159,9 @@ class LowRank(Technique):
             run(TORCH, call._replace(postscale=1 / present), errors, in_place=True)
 
     def added_state(self) -> State:
-        return {_SCALE: self._scale, **{p: each._asdict() for p, each in self._memories.items()}}
+        state: State = {p: each._asdict() for p, each in self._memories.items()}
+        is_scaled = self._scaler or self._is_loaded or self._scale != 1
+        return {**state, _SCALE: self._scale} if is_scaled else state
 
     def take_added_state(self, state: State) -> None:
         """Only the errors are of use if they come from a run with another rank of matrix."""
@@ -171,7 +172,7 @@ class LowRank(Technique):
                 memory.error.copy_(saved["error"].reshape_as(memory.error))
                 if saved["q"].shape == memory.q.shape:
                     memory.q.copy_(saved["q"])
-        self._is_loaded = self._scale != 1
+        self._is_loaded = _SCALE in state
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
