@@ -35,13 +35,16 @@ def fold(
     """Runs the kernel for a Reduction."""
 
 def xla_handler(
-    run: Callable[[bytes, list[Any], list[Any]], None],
+    run: Callable[[bytes, list[Any], list[Any]], tuple[Any, ...] | None],
     status_of: Callable[[BaseException], tuple[int, bytes]],
     buffer_type: type[tuple[Any, ...]],
     dtypes: dict[int, str],
     /,
 ) -> int:
-    """The address of a handler for XLA, which passes each instruction and its buffers to `run`."""
+    """The address of a handler for XLA, which passes each instruction and its buffers to `run`.
+
+    If that returns an ffi.Shortcut, later calls of the same form take it instead.
+    """
 
 def register_xla_handler(api_address: int, name: bytes, platform: bytes, /) -> bool: ...
 
@@ -242,6 +245,9 @@ class Dispatcher:
         self, framework: Any, call: Any, tensors: Any, in_place: bool, blocking: bool, /
     ) -> FlaggedHandle: ...
     def remember(self, form: bytes, plan: Plan, channel: Any, /) -> None: ...
+    def form_of(self, framework: Any, call: Any, tensors: Any, /) -> bytes:
+        """That of an op which is not in place. It is of use until the plans are forgotten."""
+
     def forget(self) -> None: ...
 
 class Handles:

@@ -3,9 +3,9 @@
 //
 // A form is all that an op's checks depend on, as a run of words. A text or an object stands in it
 // as the address of the first equal one that was seen, which is kept alive for that purpose.
-#include <charconv>
+#include "python/dispatcher.h"
 
-#include "python/operation.h"
+#include <charconv>
 
 namespace hvdbind::python {
 namespace {
@@ -77,10 +77,23 @@ class Dispatcher {
         const bool is_current = Reader(form).plain<uint64_t>() == generation_;
         if (!is_current || plans_->find(form) != nullptr) return none();
         Entry& entry = plans_->add(form, hash_of(form));
-        entry.plan = Ref::to(arguments[1]);
+        entry.planned = {Ref::to(arguments[1]), names};
         entry.channel = Ref::to(arguments[2]);
-        entry.names = names;
         return none();
+    }
+
+    // It is empty for an op that can have none, and no plan is ever found by that.
+    Ref form_of(Arguments arguments) {
+        Scratch scratch;
+        PyObject* const call = arguments[1];
+        const bool has_form =
+            describe(arguments[0], call, name_in(call), arguments[2], false, scratch);
+        return bytes(has_form ? View(scratch.form) : View());
+    }
+
+    std::optional<Planned> find(View form) const {
+        const Entry* entry = plans_->find(form);
+        return entry != nullptr ? std::optional(entry->planned) : std::nullopt;
     }
 
     // Freeing a plan may run any code, so that comes last.
@@ -94,9 +107,8 @@ class Dispatcher {
 
   private:
     struct Entry : Keyed {
-        Ref plan;
+        Planned planned;
         Ref channel;
-        Ref names;
     };
 
     // Another thread may run whenever Python does, so each call has one of its own.
@@ -131,8 +143,7 @@ class Dispatcher {
 
         Scratch scratch = std::move(spare_);
         const OnExit keep_its_memory([&] { spare_ = std::move(scratch); });
-        PyObject* name = item(call, NAME_FIELD);
-        if (name == Py_None || (is_text(name) && PyUnicode_GetLength(name) == 0)) name = nullptr;
+        PyObject* const name = name_in(call);
         const bool has_form = describe(framework, call, name, tensors, in_place, scratch);
         const Entry* entry = has_form ? plans_->find(scratch.form) : nullptr;
         if (entry == nullptr) {
@@ -142,9 +153,7 @@ class Dispatcher {
             return waits ? call_method(handle, WAIT_METHOD) : handle;
         }
         const Ref channel = name == nullptr ? entry->channel : Ref();
-        Names& names = Object<Names>::of(entry->names);
-        Handle handle(entry->plan);
-        names.append(handle->op.key, name);
+        Handle handle = entry->planned.next_op(name);
         try {
             handle->start(tensors, scratch.addresses.empty() ? nullptr : scratch.addresses.data(),
                           is_blocking);
@@ -158,6 +167,12 @@ class Dispatcher {
     }
 
     static bool is_text(PyObject* object) { return Py_TYPE(object) == &PyUnicode_Type; }
+
+    static PyObject* name_in(PyObject* call) {
+        PyObject* const name = item(call, NAME_FIELD);
+        const bool is_empty = name == Py_None || (is_text(name) && PyUnicode_GetLength(name) == 0);
+        return is_empty ? nullptr : name;
+    }
 
     // Returns false if the op can have no form. The checks will meet any error again.
     bool describe(PyObject* framework, PyObject* call, PyObject* name, PyObject* tensors,
@@ -266,6 +281,17 @@ class Dispatcher {
 
 }  // namespace
 
+Handle Planned::next_op(PyObject* name) const {
+    Names& series = Object<Names>::of(names);
+    Handle handle(plan);
+    series.append(handle->op.key, name);
+    return handle;
+}
+
+std::optional<Planned> find_plan(PyObject* dispatcher, View form) {
+    return Object<Dispatcher>::of(dispatcher).find(form);
+}
+
 void add_dispatcher(PyObject* module) {
     add_type<Names>(module, "hvdbind._native.Names", {define<&Names::take>("take")});
     add_type<Dispatcher>(module, "hvdbind._native.Dispatcher",
@@ -276,6 +302,7 @@ void add_dispatcher(PyObject* module) {
                              define<&Dispatcher::start_unprofiled>("start_unprofiled"),
                              define<&Dispatcher::run>("run"),
                              define<&Dispatcher::remember>("remember"),
+                             define<&Dispatcher::form_of>("form_of"),
                              define<&Dispatcher::forget>("forget"),
                          });
 }

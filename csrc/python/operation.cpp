@@ -186,6 +186,20 @@ void Operation::start(PyObject* tensors, char* const* addresses, bool is_blockin
     submit();
 }
 
+void Operation::start_in(char* memory, size_t bytes) {
+    op.is_blocking = true;
+    Buffer& buffer = op.buffers.at(0);
+    if (op.plan->has_result) {
+        buffer.reserved = memory;
+        buffer.reserved_bytes = bytes;
+    } else if (bytes == op.plan->bytes) {
+        buffer.input.first = memory;
+    } else {
+        raise(PyExc_ValueError, "the plan is for a tensor of another size");
+    }
+    submit();
+}
+
 void Operation::submit() {
     if (!plan().engine.core().submit(op))
         plan().engine.raise_from("duplicate", to_python(Label(op)));
@@ -340,7 +354,7 @@ bool Operation::poll() {
     return true;
 }
 
-Ref Operation::wait() {
+void Operation::await_end() {
     EngineOwner& engine = plan().engine;
     if (engine.is_inherited()) engine.raise_from("inherited");
     try {
@@ -360,8 +374,9 @@ Ref Operation::wait() {
     engine.core().note_end_seen();
     if (op.has_timed_out && is_abandoned_) time_out();
     if (op.fault) engine.raise_from("failed", to_python(Label(op)), to_python(*op.fault));
-    return collect();
 }
+
+View Operation::root_header() const { return root_header_of(op); }
 
 void Operation::limit(double seconds) {
     const double deadline = std::ceil(10 * (running_seconds() + seconds));

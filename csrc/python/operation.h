@@ -54,8 +54,14 @@ class Operation {
     // if the op was not submitted.
     void start(PyObject* tensors, char* const* addresses, bool is_blocking);
 
+    // For a blocking message that goes from or to memory which stands for no tensor. A receiver's
+    // is used only if the message has just that size. It has no results to collect.
+    void start_in(char* memory, size_t bytes);
+
     bool poll();
-    Ref wait();
+    void await_end();
+    Ref wait() { return await_end(), collect(); }
+    View root_header() const;  // once it has ended
 
     // Once that time has passed, a wait abandons the op and raises. Every later one raises too.
     void limit(double seconds);  // before any wait

@@ -3,8 +3,12 @@
 // The structures are those of xla/ffi/api/c_api.h. They hold from version 0.1 of the interface, and
 // stop at the last field that we use. A call has one attribute, which is its instruction. Its first
 // operand and its first result are a token, which keeps the calls in the program's order.
+//
+// Python carries out a call. For messages it may answer with a shortcut, by which the core repeats
+// the call alone for as long as the dispatcher has the plans.
 #include <array>
 
+#include "python/dispatcher.h"
 #include "python/types.h"
 
 namespace hvdbind::python {
@@ -115,6 +119,64 @@ struct {
     PyObject* dtypes = nullptr;
 } given;
 
+constexpr Py_ssize_t MOST_SHORTCUTS = 4096;
+
+// The fields of an ffi.Shortcut.
+enum Field : uint8_t { DISPATCHER, SENDING, RECEIVING, NAME, NBYTES, HEADER, CHECK_HEADER };
+
+PyObject* shortcuts() {
+    static PyObject* const by_form = Ref::take(PyDict_New()).release();
+    return by_form;
+}
+
+// The instruction, and the dtype and shape of each buffer.
+Ref form_of(const xla::Frame& frame, View instruction) {
+    static Bytes form;  // the GIL guards it
+    form.clear();
+    put_text(form, instruction);
+    for (const xla::Buffers* buffers : {&frame.operands, &frame.results}) {
+        for (int64_t i = 1; i < buffers->count; i++) {
+            const xla::Buffer& buffer = *buffers->items[i];
+            put_number(form, buffer.dtype);
+            put_number(form, buffer.rank);
+            for (int64_t axis = 0; axis < buffer.rank; axis++)
+                put_number(form, buffer.dimensions[axis]);
+        }
+    }
+    return bytes(form);
+}
+
+// Returns false, and has done nothing, if a plan is gone. After an error the handles abandon what
+// is in flight, so that nothing touches XLA's memory later.
+bool take_shortcut(PyObject* shortcut, const xla::Frame& frame) {
+    std::array<std::optional<Planned>, 2> ways;
+    for (const Field way : {SENDING, RECEIVING}) {
+        if (item(shortcut, way) == Py_None) continue;
+        ways.at(way - SENDING) =
+            find_plan(item(shortcut, DISPATCHER), to_view(item(shortcut, way)));
+        if (!ways.at(way - SENDING)) return false;
+    }
+    PyObject* const name = item(shortcut, NAME) != Py_None ? item(shortcut, NAME) : nullptr;
+    const size_t nbytes = to_size(item(shortcut, NBYTES));
+    const auto memory = [](const xla::Buffers& buffers) {
+        return static_cast<char*>(buffers.items[1]->data);
+    };
+    std::optional<Handle> sending;
+    std::optional<Handle> receiving;
+    if (ways[0]) sending.emplace(ways[0]->next_op(name))->start_in(memory(frame.operands), nbytes);
+    if (ways[1]) receiving.emplace(ways[1]->next_op(name))->start_in(memory(frame.results), nbytes);
+    if (sending) (*sending)->await_end();
+    if (receiving) {
+        (*receiving)->await_end();
+        if (const View header = (*receiving)->root_header();
+            header != to_view(item(shortcut, HEADER)))
+            call(item(shortcut, CHECK_HEADER), text(header));
+    } else if (frame.results.count > 1) {
+        std::fill_n(memory(frame.results), nbytes, 0);
+    }
+    return true;
+}
+
 // It fills each record in directly, since a named tuple's constructor is written in Python.
 Ref without_token(const xla::Buffers& buffers) {
     Ref made = Ref::take(PyList_New(buffers.count - 1));
@@ -148,6 +210,26 @@ void* new_error(const xla::Frame& frame) {
     return frame.api->create_error(&error);
 }
 
+Ref carry_out(const xla::Frame& frame) {
+    const xla::Text& attribute = *frame.attributes.items[0];
+    const View instruction(attribute.data, attribute.length);
+    const Ref form = form_of(frame, instruction);
+    if (PyObject* known = PyDict_GetItem(shortcuts(), form))
+        if (take_shortcut(Ref::to(known), frame)) return none();
+    const Ref shortcut = call(given.run, bytes(instruction), without_token(frame.operands),
+                              without_token(frame.results));
+    if (shortcut == Py_None) return none();
+    if (PyDict_Size(shortcuts()) >= MOST_SHORTCUTS) PyDict_Clear(shortcuts());
+    if (PyDict_SetItem(shortcuts(), form, shortcut) != 0) throw Raised();
+    return none();
+}
+
+// Python would make a state for one of XLA's threads in each call, and free it again.
+void keep_thread_state() {
+    thread_local bool is_kept = false;
+    if (!std::exchange(is_kept, true)) PyGILState_Ensure();
+}
+
 void* handle(const xla::Frame* frame) {
     const auto* query = static_cast<const xla::Extension*>(frame->header.extension);
     if (query != nullptr && query->type == xla::METADATA_QUERY) {
@@ -156,11 +238,8 @@ void* handle(const xla::Frame* frame) {
         return nullptr;
     }
     return with_gil([&]() -> void* {
-        const xla::Text& instruction = *frame->attributes.items[0];
-        PyObject* result = guarded([&] {
-            return call(given.run, bytes({instruction.data, instruction.length}),
-                        without_token(frame->operands), without_token(frame->results));
-        });
+        keep_thread_state();
+        PyObject* result = guarded([&] { return carry_out(*frame); });
         Py_DecRef(result);
         return result != nullptr ? nullptr : new_error(*frame);
     });

@@ -137,6 +137,13 @@ def withdraw(submission: Submission, reason: str) -> None:
         job.running.engine.refuse(submission.members, kind, submission.name, reason)
 
 
+def decline(call: Call, error: BaseException) -> None:
+    """For an op that this rank will not start. If it is unnamed, the peers' side of it fails."""
+    if not call.name:
+        channel = _channel_of(call)
+        channel.refuse(channel.names.take(None), error)
+
+
 def explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 

@@ -87,14 +87,17 @@ def parse_root(root_rank: Any, members: Members) -> int:
     return root
 
 
-def parse_peer(argument: str, value: Any, members: Members, rank: int) -> int:
+def parse_peer(
+    argument: str, value: Any, members: Members, rank: int, may_be_own: bool = False
+) -> int:
     try:
         peer = operator.index(value)
     except TypeError:
         raise TypeError(f"{argument} must be an integer, not {value!r}.") from None
-    if peer not in members.ranks or peer == rank:
+    if peer not in members.ranks or (peer == rank and not may_be_own):
+        which = "None or one" if may_be_own else "another"
         raise ValueError(
-            f"{argument} must be another of the global ranks {list(members.ranks)}, not {peer}."
+            f"{argument} must be {which} of the global ranks {list(members.ranks)}, not {peer}."
         )
     return peer
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -23,6 +24,19 @@ class Spec(NamedTuple):
 
     def with_rows(self, rows: int) -> Spec:
         return Spec(self.dtype, (rows, *self.shape[1:]), self.device)
+
+    def encode(self) -> str:
+        """As the header with which a sender tells what it sends."""
+        return json.dumps(self)
+
+    @classmethod
+    def decode(cls, header: str) -> Spec:
+        return cls.of(json.loads(header))
+
+    @classmethod
+    def of(cls, fields: Sequence[Any]) -> Spec:
+        dtype, shape, device = fields
+        return cls(dtype, tuple(shape), device)
 
 
 def summarize(specs: Sequence[Spec]) -> str:
@@ -83,6 +97,15 @@ class Framework:
 
     def to_numpy(self, tensor: Tensor) -> Any:
         return tensor
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        """In the form of an op's result, like the next."""
+        return self.from_numpy(self.to_numpy(self.stage(tensor)).copy())
+
+    def zeros_like(self, tensor: Tensor) -> Tensor:
+        array = self.to_numpy(self.stage(tensor)).copy()
+        array.fill(0)
+        return self.from_numpy(array)
 
 
 class UnscheduledFramework(Framework):

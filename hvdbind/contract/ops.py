@@ -17,6 +17,7 @@ REDUCE: Final = "reduce"
 SCATTER: Final = "scatter"
 SEND: Final = "send"
 RECV: Final = "recv"  # only in a Call: to an engine, both ends of a message are one send
+SENDRECV: Final = "sendrecv"  # only in a Route: to an engine, it is two messages
 # What all ranks do together, with no tensors.
 JOIN: Final = "join"
 CHANGE_SETS: Final = "change of process sets"

@@ -16,12 +16,13 @@ from hvdbind.common import collectives
 from hvdbind.common.api import Collectives
 from hvdbind.common.collectives import Call
 from hvdbind.common.compression import compressed
-from hvdbind.common.directed import NO_GRADIENT_OF_A_MESSAGE, Backward, DirectedOps
+from hvdbind.common.directed import Backward, DirectedOps
 from hvdbind.common.handles import Collecting
+from hvdbind.common.messages import NO_GRADIENT_OF_A_MESSAGE, Route
 from hvdbind.contract.engine import Handle
-from hvdbind.contract.framework import Tensor
+from hvdbind.contract.framework import Spec, Tensor
 from hvdbind.contract.ops import ALLTOALL, BARRIER
-from hvdbind.jax import primitive
+from hvdbind.jax import messages, primitive
 from hvdbind.jax.adapter import JAX, as_array, to_devices
 from hvdbind.jax.compression import Compression
 from hvdbind.jax.internals import is_tracing
@@ -92,20 +93,38 @@ def join(device: int = -1) -> int:
 ops = _JaxCollectives(JAX)
 
 
-# send, recv, reduce, gather and scatter on JAX's arrays, eagerly and under `grad`.
+# Messages, reduce, gather and scatter on JAX's arrays.
+
+
+def _is_compiling() -> bool:
+    """Under `jit` even a sum of constants is abstract."""
+    return is_tracing() and isinstance(jnp.add(0, 0), jax.core.Tracer)
 
 
 class _JaxOps(DirectedOps[Tensor]):
+    _is_tracing = staticmethod(is_tracing)
+
+    def _trace(self, route: Route, tensor: Any) -> Any:
+        return messages.apply(route, tensor)
+
+    def _refuse_unknown_shape(self) -> None:
+        if _is_compiling():
+            super()._refuse_unknown_shape()
+
+    def _describe(self, like: Any) -> Spec:
+        return messages.describe(like)
+
     def _take(self, tensor: Any) -> Any:
-        """Under `jit` even a sum of constants is abstract."""
-        values = [as_array(tensor), jnp.add(0, 0) if is_tracing() else None]
-        tracers = [value for value in values if isinstance(value, jax.core.Tracer)]
-        if any(tracer.to_concrete_value() is None for tracer in tracers):
+        """A bare `grad` knows its tracers' values."""
+        array = as_array(tensor)
+        is_traced = isinstance(array, jax.core.Tracer)
+        value = array.to_concrete_value() if is_traced else array
+        if (is_traced and value is None) or _is_compiling():
             raise RuntimeError(
-                "send, recv, reduce, gather and scatter cannot run under jit or vmap. Call them "
-                "outside, or use allreduce, allgather, broadcast or alltoall."
+                "reduce, gather, scatter and async messages cannot run under jit or vmap. Call "
+                "them outside, or use a collective or a blocking send, recv or sendrecv."
             )
-        return tracers[0].to_concrete_value() if tracers else values[0]
+        return value
 
     def _give(self, result: Any, like: Any) -> Tensor:
         return to_devices([result], [like])[0]

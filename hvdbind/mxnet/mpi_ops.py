@@ -266,7 +266,7 @@ def grouped_reducescatter(
     return enqueue(call, tensors)
 
 
-# send, recv, reduce, gather and scatter on MXNet's arrays. They have no gradients.
+# Messages, reduce, gather and scatter on MXNet's arrays. They have no gradients.
 
 
 class _MXNetOps(DirectedOps[Tensor]):
@@ -283,7 +283,8 @@ class _MXNetOps(DirectedOps[Tensor]):
     def _give(self, result: Any, like: Any) -> Tensor:
         context = mx.current_context() if like is None else like.ctx
         placed = result if result.ctx == context else result.copyto(context)
-        return placed.as_np_ndarray() if like is None and mx.is_np_array() else placed
+        is_numpy = mx.is_np_array() if like is None else isinstance(like, mx.np.ndarray)
+        return placed.as_np_ndarray() if is_numpy else placed
 
     def _track(self, result: Tensor, tensor: Any, wanted: bool, backward: Backward) -> Tensor:
         return refuse_gradient(result, tensor) if isinstance(tensor, mx.nd.NDArray) else result

@@ -43,7 +43,7 @@ def _forward(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
 @as_written
 def differentiable(call: Call, values: Sequence[Tensor]) -> list[Tensor]:
     tensors = as_tensors(values)
-    if not isinstance(tensors, list) or not any(map(_has_gradient, tensors)):
+    if not isinstance(tensors, list) or not any(map(has_gradient, tensors)):
         return plain(call, tensors)
     if not tf.executing_eagerly():
         call = graph.check(call, tensors)
@@ -62,7 +62,7 @@ def differentiable(call: Call, values: Sequence[Tensor]) -> list[Tensor]:
             ]
             with compiled_like_forward(was_compiled):
                 found = gradients.backward(calculus, call, dense, rows, received)
-            return [grad if _has_gradient(x) else None for grad, x in zip(found, inputs)]
+            return [grad if has_gradient(x) else None for grad, x in zip(found, inputs)]
 
         return results, backward
 
@@ -70,7 +70,7 @@ def differentiable(call: Call, values: Sequence[Tensor]) -> list[Tensor]:
 
 
 def is_on_a_tape(values: Sequence[Any]) -> bool:
-    return bool(should_record_backprop(list(filter(_has_gradient, values))))
+    return bool(should_record_backprop(list(filter(has_gradient, values))))
 
 
 def with_gradient(results: Any, sources: Sequence[Tensor], backward: Callable[..., Any]) -> Any:
@@ -85,7 +85,7 @@ def _rows_of(tensor: Tensor) -> Any:
     return tf.shape(tensor)[0] if known is None else known
 
 
-def _has_gradient(tensor: Any) -> bool:
+def has_gradient(tensor: Any) -> bool:
     return isinstance(tensor, tf.Tensor) and (tensor.dtype.is_floating or tensor.dtype.is_complex)
 
 

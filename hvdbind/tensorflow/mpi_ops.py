@@ -15,15 +15,16 @@ from hvdbind.common import *  # noqa: F403 (programs also reach these names thro
 from hvdbind.common import collectives
 from hvdbind.common.api import Collectives
 from hvdbind.common.collectives import Call
-from hvdbind.common.directed import NO_GRADIENT_OF_A_MESSAGE, Backward, DirectedOps
+from hvdbind.common.directed import Backward, DirectedOps
 from hvdbind.common.gradients import refusal
 from hvdbind.common.handles import Collecting
 from hvdbind.common.handles import poll as poll
 from hvdbind.common.handles import synchronize as synchronize
+from hvdbind.common.messages import NO_GRADIENT_OF_A_MESSAGE, Route
 from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.common.validation import is_empty
 from hvdbind.contract.engine import Handle
-from hvdbind.contract.framework import Tensor
+from hvdbind.contract.framework import Spec, Tensor
 from hvdbind.contract.ops import (
     ALLGATHER,
     ALLREDUCE,
@@ -33,7 +34,7 @@ from hvdbind.contract.ops import (
     REDUCESCATTER,
     Average,
 )
-from hvdbind.tensorflow import adapter, graph
+from hvdbind.tensorflow import adapter, graph, messages
 from hvdbind.tensorflow.adapter import TENSORFLOW, as_tensorflow_errors, to_tensor
 from hvdbind.tensorflow.compression import Compression
 from hvdbind.tensorflow.gradients import (
@@ -335,18 +336,32 @@ def join(device: int = -1) -> Tensor:
         return tf.constant(collectives.join())
 
 
-# send, recv, reduce, gather and scatter on eager tensors.
+# Messages, reduce, gather and scatter.
 
 
 class _TensorFlowOps(DirectedOps[Tensor]):
     _errors = staticmethod(as_tensorflow_errors)
     _last_sent: Tensor = None  # a scalar that a tape takes for a function of that message
 
+    def _is_tracing(self) -> bool:
+        return not tf.executing_eagerly()
+
+    def _trace(self, route: Route, tensor: Any) -> Any:
+        return messages.node(route, tensor, self._sendrecv)
+
+    def _describe(self, like: Any) -> Spec:
+        return super()._describe(messages.as_template(like))
+
+    def _exchanged(self, route: Route, result: Tensor, tensor: Any, source_wants: bool) -> Tensor:
+        if not is_on_a_tape(sources := as_tensors([tensor])):
+            return result
+        return messages.differentiable(route, sources[0], lambda _: result, self._sendrecv)
+
     def _take(self, tensor: Any) -> Any:
         if not tf.executing_eagerly():
             raise RuntimeError(
-                "send, recv, reduce, gather and scatter are for eager code. Call them outside the "
-                "graph, or use allreduce, allgather, broadcast or alltoall in it."
+                "reduce, gather, scatter and async messages are for eager code. Call them outside "
+                "the graph, or use a collective or a blocking send, recv or sendrecv in it."
             )
         return None if tensor is None else as_tensors([tensor])[0]
 

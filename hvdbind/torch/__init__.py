@@ -54,6 +54,7 @@ send = _directed.send
 send_async = _directed.send_async
 recv = _directed.recv
 recv_async = _directed.recv_async
+sendrecv = _directed.sendrecv
 reduce = _directed.reduce
 reduce_async = _directed.reduce_async
 gather = _directed.gather
@@ -107,6 +108,7 @@ __all__ = [
     "scatter_async",
     "send",
     "send_async",
+    "sendrecv",
     "sparse_allreduce_async",
     "synchronize",
 ]

@@ -220,6 +220,12 @@ class Torch(UnscheduledFramework):
             return _host_empty(spec.shape, dtype)
         return torch.empty(spec.shape, dtype=dtype, device=spec.device)
 
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+    def zeros_like(self, tensor: Tensor) -> Tensor:
+        return tensor.new_zeros(tensor.shape)
+
     def address(self, staged: Tensor) -> int:
         return staged.data_ptr()
 

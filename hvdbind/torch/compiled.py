@@ -1,4 +1,4 @@
-"""Blocking collectives as custom ops, for `torch.compile`, `make_fx` and `torch.export`.
+"""Blocking ops as custom ones, for `torch.compile`, `make_fx` and `torch.export`.
 
 The ops run the eager code, checks and gradient rules included, so the two pair with each other.
 """
@@ -11,10 +11,20 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import Tensor
 
-from hvdbind.common import collectives
+from hvdbind.common import collectives, messages
 from hvdbind.common.collectives import Call
+from hvdbind.common.messages import Route
 from hvdbind.common.process_sets import restore_set, store_set
-from hvdbind.contract.ops import ALLGATHER, ALLTOALL, BARRIER, REDUCESCATTER, scattered_rows
+from hvdbind.contract.ops import (
+    ALLGATHER,
+    ALLTOALL,
+    BARRIER,
+    RECV,
+    REDUCESCATTER,
+    SEND,
+    SENDRECV,
+    scattered_rows,
+)
 from hvdbind.torch import autograd, dynamo
 from hvdbind.torch.adapter import TORCH
 
@@ -148,6 +158,56 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     return wanted, *[None] * len(others)
 
 
+# Messages. The op gives what has arrived, and whether its sender wants a gradient.
+
+
+def message(route: Route, tensor: Tensor) -> Tensor:
+    is_recording = torch.is_grad_enabled()
+    wants_gradient = is_recording and tensor.requires_grad and route.kind != RECV
+    own = tensor if route.kind == SENDRECV else tensor.detach()
+    return _message(own, None, *_fields_of(route), wants_gradient, is_recording)[0]  # type: ignore[no-any-return]
+
+
+def _fields_of(route: Route) -> tuple[Any, ...]:
+    return route.kind, route.dest, route.source, route.name, store_set(route.process_set)
+
+
+def _run_message(
+    tensor: Tensor, is_awaited: Tensor | None, kind: str, dest: int | None, source: int | None,
+    name: str | None, ranks: list[int] | None, wants_gradient: bool, is_recording: bool,
+) -> list[Tensor]:  # fmt: skip
+    """A gradient is sent only if it `is_awaited`."""
+    dest = dest if is_awaited is None or is_awaited else None
+    route = Route(kind, dest, source, name, restore_set(ranks)).checked()
+    arrived, source_wants = messages.exchange(TORCH, route, tensor, None, wants_gradient)
+    if source_wants and is_recording and not wants_gradient:
+        if kind == RECV:
+            messages.NO_GRADIENT_OF_A_MESSAGE()
+        raise NotImplementedError(
+            f"The tensor from rank {source} requires a gradient, which a compiled sendrecv passes "
+            "back only if its own tensor requires one too. Have both do so, or detach that one."
+        )
+    result = tensor.new_empty(0) if kind == SEND else arrived.to(tensor.device).contiguous()
+    return [result, torch.tensor(source_wants, device="cpu")]
+
+
+def _describe_message(tensor: Tensor, _: Tensor | None, kind: str, *__: Any) -> list[Tensor]:
+    result = tensor.new_empty(0 if kind == SEND else tensor.shape)
+    return [result, torch.empty((), dtype=torch.bool, device="cpu")]
+
+
+def _remember_route(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    _, _, kind, dest, source, name, ranks, *_ = inputs
+    ctx.route = Route(kind, dest, source, name, restore_set(ranks))
+    ctx.save_for_backward(output[1])
+
+
+def _send_back(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    fields = _fields_of(ctx.route.of_derivative().reversed())
+    grad, _ = _message(grads[0], *ctx.saved_tensors, *fields, False, False)
+    return grad, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
 def _define(name: str, tensors: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     return dynamo.ordered_op(name, f"({tensors}, {_SCHEMA}) -> Tensor[]", run, fake)
 
@@ -161,3 +221,11 @@ if dynamo.IS_SUPPORTED:
         _describe_gradient,
     )
     _collective.register_autograd(_backward, setup_context=_remember)
+    _message = dynamo.ordered_op(
+        "message",
+        "(Tensor tensor, Tensor? is_awaited, str kind, int? dest, int? source, str? name, "
+        "int[]? ranks, bool wants_gradient, bool is_recording) -> Tensor[]",
+        _run_message,
+        _describe_message,
+    )
+    _message.register_autograd(_send_back, setup_context=_remember_route)

@@ -46,6 +46,11 @@ def eager_only(function: F) -> F:
     return function
 
 
+def end_graph(reason: str) -> None:
+    """While compiling. With `fullgraph=True` that is an error, which gives the reason."""
+    torch._dynamo.graph_break(msg=reason)
+
+
 def leave_alone(*functions: Callable[..., Any]) -> None:
     """Applies `eager_only` to each, in the module or the class that defines it."""
     for function in functions:

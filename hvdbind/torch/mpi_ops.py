@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from hvdbind.common import *  # noqa: F403 (programs also reach these names through this module)
 from hvdbind.common import collectives, handles, objects
@@ -14,6 +15,7 @@ from hvdbind.common.api import Collectives
 from hvdbind.common.collectives import Call
 from hvdbind.common.directed import Backward, DirectedOps
 from hvdbind.common.job import dispatcher
+from hvdbind.common.messages import NEEDS_LIKE, Route
 from hvdbind.contract.engine import Handle
 from hvdbind.torch import compiled, dynamo, sparse
 from hvdbind.torch.adapter import TORCH
@@ -92,7 +94,7 @@ allgather_object = _ops.allgather_object
 local_rank_zero_first = _ops.local_rank_zero_first
 
 
-# send, recv, reduce, gather and scatter on torch tensors.
+# Messages, reduce, gather and scatter on torch tensors.
 
 
 class _Tracked(torch.autograd.Function):
@@ -130,9 +132,28 @@ class _Message(Tensor):
 
 
 class _TorchOps(DirectedOps[Tensor]):
+    def _is_tracing(self) -> bool:
+        return compiled.is_on()
+
+    def _trace(self, route: Route, tensor: Any) -> Any:
+        return compiled.message(route, tensor)
+
+    def _refuse_unknown_shape(self) -> None:
+        if not dynamo.is_compiling():
+            super()._refuse_unknown_shape()
+        dynamo.end_graph(NEEDS_LIKE)
+
     def _take(self, tensor: Any) -> Any:
-        compiled.refuse_tracing("send, recv, reduce, gather or scatter")
+        compiled.refuse_tracing("this message, or a reduce, gather or scatter")
         return tensor
+
+    def _give(self, result: Any, like: Any) -> Any:
+        return result if like is None else result.to(like.device)
+
+    def _exchanged(self, route: Route, result: Tensor, tensor: Any, source_wants: bool) -> Tensor:
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError("In torch, sendrecv has no forward mode. Use backward().")
+        return super()._exchanged(route, result, tensor, source_wants)
 
     def _received(self, result: Tensor, wanted: bool) -> Tensor:
         message = super()._received(result, wanted)
@@ -153,4 +174,8 @@ class _TorchOps(DirectedOps[Tensor]):
 
 
 directed_ops = _TorchOps(TORCH)
-dynamo.leave_alone(*(op for name, op in vars(DirectedOps).items() if not name.startswith("_")))
+_traced = ("send", "recv", "sendrecv") if dynamo.IS_SUPPORTED else ()
+dynamo.leave_alone(
+    DirectedOps._send, DirectedOps._wait, DirectedOps._recv, DirectedOps._exchange,
+    *(op for name, op in vars(DirectedOps).items() if not (name[0] == "_" or name in _traced)),
+)  # fmt: skip

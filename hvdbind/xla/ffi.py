@@ -11,7 +11,7 @@ import json
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from math import prod
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Optional
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,7 +93,21 @@ OPERANDS = Operands()
 TARGET = "hvdbind"
 ERROR_PREFIX = "HvdbindCall: "  # XLA passes on only an error's code and text
 
-Handler = Callable[[list[Buffer], list[Buffer]], None]  # takes the operands, and fills the results
+
+class Shortcut(NamedTuple):
+    """How the core can repeat a call's messages without Python. It knows the fields' places."""
+
+    dispatcher: _native.Dispatcher
+    sending: bytes | None  # the form of that op, if there is one
+    receiving: bytes | None
+    name: str | None
+    nbytes: int  # of the operand, and of the result
+    header: bytes  # that a message is expected to have
+    check_header: Callable[[str], None]  # for any other
+
+
+# It takes the operands, and fills the results.
+Handler = Callable[[list[Buffer], list[Buffer]], Optional[Shortcut]]
 
 _builders: dict[str, Callable[..., Handler]] = {}
 
@@ -133,8 +147,8 @@ _DTYPES = {
 _INVALID_ARGUMENT, _FAILED_PRECONDITION = 3, 9
 
 
-def _handle(instruction: bytes, operands: list[Buffer], results: list[Buffer]) -> None:
-    handler_of(instruction)(operands, results)
+def _handle(instruction: bytes, operands: list[Buffer], results: list[Buffer]) -> Shortcut | None:
+    return handler_of(instruction)(operands, results)
 
 
 def status_of(error: BaseException, prefix: str = "") -> tuple[int, bytes]:

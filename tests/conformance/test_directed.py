@@ -273,5 +273,6 @@ def test_a_rank_that_passes_none_to_scatter_takes_part_in_its_gradient(hvd, fw):
 @pytest.mark.frameworks("tensorflow", "jax")
 def test_a_graph_is_refused(hvd, fw):
     tracing = fw.jax.jit if fw.name == "jax" else fw.tf.function
-    with pytest.raises(RuntimeError, match="send, recv, reduce, gather and scatter"):
-        tracing(lambda: hvd.recv(0))()
+    for call in [lambda: hvd.recv_async(0), lambda: hvd.gather(fw.tensor([1.0]), 0)]:
+        with pytest.raises(RuntimeError, match="reduce, gather, scatter and async messages"):
+            tracing(call)()

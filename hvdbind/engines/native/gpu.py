@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Callable, NamedTuple, Union, cast
 from hvdbind.bootstrap import settings
 from hvdbind.contract.engine import Place
 from hvdbind.contract.errors import HorovodInternalError
-from hvdbind.contract.framework import Tensor, UnscheduledFramework
+from hvdbind.contract.framework import Spec, Tensor, UnscheduledFramework
 from hvdbind.contract.ops import (
     ALLGATHER,
     ALLREDUCE,
@@ -35,7 +35,7 @@ from hvdbind.contract.ops import (
 )
 from hvdbind.engines.native import wording
 from hvdbind.engines.native.gpu_watchdog import Watchdog
-from hvdbind.engines.native.plans import Description, read_header
+from hvdbind.engines.native.plans import Description
 from hvdbind.engines.native.staging import Span, Staging
 from hvdbind.engines.native.stalls import warn
 from hvdbind.transports.nccl import Alone, Card, Communicator, Nccl, PinnedStaging, StreamOrder
@@ -120,12 +120,12 @@ class _GpuStaging(Staging):
         if tensors and kind in (BROADCAST, SEND):
             return [nccl.broadcast(tensor, root, plan.in_place) for tensor in tensors]
         if kind == SEND:
-            return [nccl.broadcast(self._order.empty(read_header(self._header)), root, True)]
-        own = tensors[0] if tensors else self._order.empty(read_header(self._header).with_rows(0))
+            return [nccl.broadcast(self._order.empty(Spec.decode(self._header)), root, True)]
+        own = tensors[0] if tensors else self._order.empty(Spec.decode(self._header).with_rows(0))
         return [nccl.alltoall(own, plan.rows or nobody, self._received)]
 
     def place_results(self) -> list[Tensor]:
-        if self.plan.motion != SCATTER or (spec := read_header(self._header)).device != "cuda":
+        if self.plan.motion != SCATTER or (spec := Spec.decode(self._header)).device != "cuda":
             return super().place_results()
         like = self._order.empty(spec._replace(shape=(0,)))
         return [self.framework.deliver(target, like, False) for target in self._targets]

@@ -45,7 +45,7 @@ class Signature(NamedTuple):
     @classmethod
     def read(cls, text: str) -> Signature:
         flat = cls(*json.loads(text))
-        return flat._replace(specs=[_as_spec(spec) for spec in flat.specs])
+        return flat._replace(specs=list(map(Spec.of, flat.specs)))
 
 
 class Input(NamedTuple):
@@ -90,7 +90,7 @@ class Description:
         self.has_result = {SEND: not is_root, REDUCE: is_root, GATHER: is_root}.get(
             self.kind, self.kind == SCATTER or bool(self.specs)
         )
-        self.header = json.dumps(self.specs[0]) if self.motion == SCATTER and is_root else header
+        self.header = self.specs[0].encode() if self.motion == SCATTER and is_root else header
         self.rows = self._own_rows()
         self.inputs = list(map(self._input, self.specs)) or [_RECEIVED] * (self.motion == SCATTER)
         self.signature = json.dumps(self._signature(change))
@@ -143,7 +143,7 @@ class Description:
 
     def results(self, rows: Sequence[int], header: str) -> list[Result]:
         """In host memory. `rows` has their first dimensions, where those depend on the others."""
-        specs = [read_header(header)] if self.motion == SCATTER else list(self.specs)
+        specs = [Spec.decode(header)] if self.motion == SCATTER else list(self.specs)
         if self.kind == REDUCESCATTER:
             rows = [scattered_rows(spec.shape[0], self.member, len(self.ranks)) for spec in specs]
         if self.kind in (REDUCESCATTER, ALLGATHER, GATHER, ALLTOALL, SCATTER):
@@ -156,7 +156,7 @@ class Description:
 
     def place(self, result: Tensor, header: str) -> Tensor:
         """Moves a result to the kind of device that the root's tensor is on."""
-        device = read_header(header).device
+        device = Spec.decode(header).device
         if device == "cpu" or not self.may_share_memory:
             return result
         spec = self.framework.describe(result, False)._replace(device=device)
@@ -169,12 +169,3 @@ class Description:
 
     def stage(self, tensors: Sequence[Tensor], blocking: bool) -> Any:
         return self._stage(self, tensors, blocking)
-
-
-def read_header(header: str) -> Spec:
-    return _as_spec(json.loads(header))
-
-
-def _as_spec(fields: Sequence[Any]) -> Spec:
-    dtype, shape, device = fields
-    return Spec(dtype, tuple(shape), device)
