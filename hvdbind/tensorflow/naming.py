@@ -79,4 +79,11 @@ def _token(key: tuple[object, ...]) -> _Token:
 
 
 def token(*key: object) -> Tensor:
-    return _token(key).resource_handle
+    return _within_reach(tf.compat.v1.get_default_graph(), _token(key).resource_handle)
+
+
+def _within_reach(graph: Any, handle: Tensor) -> Tensor:
+    """The gradient of a loop or a branch takes resources only from the graph around it."""
+    if not hasattr(graph, "_forward_graph"):
+        return handle
+    return graph.outer_graph.capture(_within_reach(graph.outer_graph, handle))

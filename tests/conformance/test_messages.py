@@ -294,7 +294,7 @@ def test_a_saved_function_of_unknown_rows_has_its_messages_and_their_gradient(hv
         step = lambda x: [hvd.sendrecv(x, after, before) * 2]  # noqa: E731
         return tf.while_loop(lambda _: True, step, [x], maximum_iterations=3)[0]
 
-    for compiler in compilers(hvd, fw):
+    for is_for_xla, compiler in enumerate(compilers(hvd, fw)):
         module, signature = tf.Module(), tf.TensorSpec([None], tf.float64)
         module.shift = compiler(lambda x: hvd.sendrecv(x, after, before) * (rank + 1))
         module.shift.get_concrete_function(signature)
@@ -303,7 +303,8 @@ def test_a_saved_function_of_unknown_rows_has_its_messages_and_their_gradient(hv
             loaded = tf.saved_model.load(folder)
         for rows in (1, 3):
             fw.check(loaded.shift(fw.tensor([float(rank)] * rows)), [before * (rank + 1)] * rows)
-        fw.check(gradient_of(fw, loaded.shift, fw.tensor([1.0])), [after + 1])
+        if not is_for_xla:  # for which no op's gradient is saved
+            fw.check(gradient_of(fw, loaded.shift, fw.tensor([1.0])), [after + 1])
         two_loops = compiler(lambda x: three_steps(x * 2) * 10 + three_steps(x * 3))
         fw.check(gradient_of(fw, two_loops, fw.tensor([1.0])), [8 * 23])
 
