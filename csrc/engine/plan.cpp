@@ -11,6 +11,7 @@ size_t payload_limit(const Plan& plan, const Control& control) {
     const bool has_one_sender = plan.motion == Kind::broadcast || plan.motion == Kind::scatter;
     const size_t limit =
         control.payload_limit(has_one_sender || plan.is_combinable ? 1 : plan.member_count);
+    if (plan.spares_the_link) return std::min(limit, PARTIAL_PAYLOAD_BYTES);
     if (plan.kind == Kind::send) return std::min(limit, MESSAGE_PAYLOAD_BYTES);
     const bool is_for_all = plan.kind == Kind::allreduce || plan.kind == Kind::broadcast ||
                             plan.kind == Kind::allgather;

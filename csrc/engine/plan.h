@@ -46,6 +46,7 @@ struct Plan {
     bool in_place = false;
     bool has_result = true;
     bool may_share_memory = false;  // false if a framework's own scheduler keeps such ops apart
+    bool spares_the_link = false;   // all members are on one host, and the matcher is on another
     uint8_t flags = 0;
     Bytes share;  // this rank's, as a parcel
 

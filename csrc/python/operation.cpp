@@ -102,6 +102,7 @@ PlanOwner::PlanOwner(Arguments arguments)
     core.in_place = is_true(field("in_place"));
     core.has_result = is_true(field("has_result"));
     core.may_share_memory = is_true(field("may_share_memory"));
+    core.spares_the_link = is_true(field("spares_the_link"));
     core.flags = is_true(field("flag")) ? MARKED : 0;
     header = to_string(field("header"));
     share.rows = to_vector(field("rows"), [](PyObject* rows) -> uint64_t { return to_size(rows); });

@@ -99,6 +99,7 @@ class _NoEngine:
     """What an engine is asked by code that does not communicate. `job.connected` stops the rest."""
 
     in_shared_memory = False
+    host_ranks: tuple[int, ...] = ()
 
     def __init__(self, name: str, place: Place) -> None:
         self.name, self.place = name, place

@@ -106,6 +106,7 @@ class Engine(Protocol):
     name: str
     place: Place
     in_shared_memory: bool  # so that communicating takes a core, and never waits for a network
+    host_ranks: tuple[int, ...]  # those on this rank's host. Empty if the engine cannot tell
     secret: str  # that only the job's ranks know. Empty if it has none, as in shared memory
 
     @property

@@ -17,6 +17,7 @@ from hvdbind.engines.horovod import directed, library
 class HorovodEngine:
     name = "horovod"
     in_shared_memory = False
+    host_ranks: tuple[int, ...] = ()
 
     def __init__(
         self, framework: str, launch: Launch, comm: Any, sets: Sequence[Any], dynamic: bool

@@ -37,6 +37,11 @@ class Connection(NamedTuple):
         """Where the other ranks can reach this host."""
         return self.network.address if self.network else LOOPBACK
 
+    @property
+    def host_ranks(self) -> Ranks:
+        hosts = self.network.hosts if self.network else [0] * self.place.size
+        return tuple(rank for rank, host in enumerate(hosts) if host == hosts[self.place.rank])
+
     def check(self) -> None:
         """Raises if the coordinator is lost."""
         if self.network:

@@ -55,6 +55,7 @@ class NativeEngine:
         self._connection = connection = connect(transport, launch, comm, sets)
         self.name, self.place, self.secret = connection.name, connection.place, connection.secret
         self.in_shared_memory = connection.network is None
+        self.host_ranks = connection.host_ranks
         rank, size = self.place.rank, self.place.size
         self._wording = Wording(rank)
         self._core = _native.Engine(rank, size, self._wording, connection.arena, connection.network)
@@ -84,7 +85,10 @@ class NativeEngine:
     def start(
         self, submission: Submission, blocking: bool, keep: Callable[[_native.Plan], None] | None
     ) -> _native.Handle:
-        plan = _native.Plan(self._core, Description(submission, self.place, self._stage))
+        description = Description(submission, self.place, self._stage)
+        if 0 not in self.host_ranks:
+            description.spares_the_link = set(description.ranks).issubset(self.host_ranks)
+        plan = _native.Plan(self._core, description)
         if keep:
             keep(plan)
         return plan.start(submission.tensors, submission.name, blocking)

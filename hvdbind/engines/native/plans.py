@@ -70,6 +70,9 @@ class Description:
     In a scatter or a message only the root knows the tensor, and its `header` tells the others.
     """
 
+    # All members are on one host, and data in their requests would cross to the matcher's and back.
+    spares_the_link = False
+
     def __init__(
         self, submission: Submission, place: Place, stage: Stage, change: str = "", header: str = ""
     ) -> None:
