@@ -15,7 +15,11 @@ class ReplicasDiffer(HorovodInternalError):
 
 
 class HostsUpdatedInterrupt(RuntimeError):
-    """Horovod's signal that an elastic job's hosts have changed."""
+    """Workers are about to join or leave. `commit` raises it, and `elastic.run` catches it.
+
+    `skip_sync` has no effect in an elastic job, since any reset may bring a worker that has no
+    state.
+    """
 
     def __init__(self, skip_sync: bool) -> None:
         super().__init__(skip_sync)

@@ -1,4 +1,14 @@
-"""Horovod's collectives on JAX's arrays and pytrees, and an optimizer for optax."""
+"""Horovod's collectives on JAX's arrays and pytrees, and an optimizer for optax.
+
+The collectives have the signatures of the torch binding. The blocking allreduce, allgather,
+broadcast and reducescatter also take a pytree, whose leaves must have the same paths on every rank
+and are sent as one op. The in-place forms take a `jax.Ref`.
+
+A result keeps its input's sharding. If its rows do not divide among the devices, each gets all of
+them. NumPy arrays and Python numbers are converted as by `jnp.asarray`, and integers that would not
+survive 32 bits are refused. On the CPU the engine works in XLA's own buffers, and a result that
+crosses a network is copied once.
+"""
 
 from hvdbind import common
 from hvdbind.common.extension import require

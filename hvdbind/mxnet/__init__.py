@@ -1,4 +1,15 @@
-"""`import hvdbind.mxnet as hvd` in place of `import horovod.mxnet as hvd`."""
+"""`import hvdbind.mxnet as hvd` in place of `import horovod.mxnet as hvd`.
+
+An allreduce or broadcast returns at once, like any MXNet op, and reading its output raises
+MXNetError if it failed. The other collectives wait, since their shapes depend on the other ranks.
+`join` and `shutdown` first wait for MXNet's queue. A bad argument raises an MXNetError that is also
+a ValueError.
+
+The arrays of a group may share memory. On the native engine an array of more than two dimensions is
+copied first, unless it is an optimizer's gradient, because oneDNN may hold it in a layout of its
+own. The result of `recv`, or of `scatter` on a rank that passes None, is a constant to autograd,
+and a gradient passes an in-place collective unchanged.
+"""
 
 from hvdbind import common
 from hvdbind.common.extension import require

@@ -1,4 +1,8 @@
-"""`import hvdbind.tensorflow as hvd` in place of `import horovod.tensorflow as hvd`."""
+"""`import hvdbind.tensorflow as hvd` in place of `import horovod.tensorflow as hvd`.
+
+The in-place forms take a `tf.Variable`, and the async forms work only in eager code. The Average of
+IndexedSlices is a true division even for integers.
+"""
 
 from hvdbind import common
 from hvdbind.common.extension import require

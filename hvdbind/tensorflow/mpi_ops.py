@@ -329,7 +329,10 @@ def barrier(process_set: ProcessSet = global_process_set) -> Any:
 
 
 def join(device: int = -1) -> Tensor:
-    """Returns the last rank to join, as a tensor. `device` has no effect in TensorFlow."""
+    """Blocks until every rank has joined, and returns the last one to do so, as a tensor.
+
+    `device` has no effect in TensorFlow.
+    """
     if not tf.executing_eagerly():
         return graph.join()
     with as_tensorflow_errors():

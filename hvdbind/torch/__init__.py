@@ -1,4 +1,8 @@
-"""`import hvdbind.torch as hvd` in place of `import horovod.torch as hvd`."""
+"""`import hvdbind.torch as hvd` in place of `import horovod.torch as hvd`.
+
+A result of 8 MiB or more reuses the memory of an earlier one that the program has dropped, so a
+rank may keep up to 128 MiB that the program does not use.
+"""
 
 from hvdbind import common
 from hvdbind.common.extension import require
