@@ -101,7 +101,7 @@ def DistributedOptimizer(
             f"not {type(optimizer).__name__}."
         )
     nested = _stepping_together(optimizer, op)
-    steps_of(optimizer).technique.check_whole()
+    steps_of(optimizer).check_whole("be wrapped anew")
     arguments = Arguments(
         names=name_parameters(optimizer, named_parameters),
         groups=resolve_groups(num_groups, groups),
@@ -270,6 +270,9 @@ def _horovod_subclass(base: Any) -> type:
         def _step_supports_amp_scaling(self, supported: bool) -> None:
             self.__dict__["_step_supports_amp_scaling"] = supported
 
+    for name in separable.methods_on_state(base):
+        if name not in vars(Distributed):
+            setattr(Distributed, name, _on_whole_state(getattr(base, name)))
     for name in ("first_step", "second_step"):  # SAM moves the weights in these
         if hasattr(base, name):
             setattr(Distributed, name, _on_reduced_gradients(getattr(base, name)))
@@ -323,6 +326,15 @@ class _Consolidation:
 def is_zero(optimizer: Any) -> bool:
     """Whether it shards its own state, as torch's ZeroRedundancyOptimizer does."""
     return hasattr(own_class(optimizer), "consolidate_state_dict")
+
+
+def _on_whole_state(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def checking_first(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self._hvdbind.check_whole(f"run its {method.__name__}()")
+        return method(self, *args, **kwargs)
+
+    return checking_first
 
 
 def _on_reduced_gradients(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -141,7 +141,7 @@ class Steps:
     def __reduce__(self) -> tuple[Any, ...]:
         if self.arguments is None:
             return copied_steps, ()
-        self.technique.check_whole()
+        self.technique.check_whole("be copied or pickled")
         stored = {**self.arguments._asdict(), "process_set": store_set(self.arguments.process_set)}
         return copied_steps, (stored, self.technique.added_state())
 
@@ -181,6 +181,11 @@ class Steps:
         if reducer.has_company():
             gc.collect()  # since an optimizer that was dropped is no company
         return not reducer.has_company()
+
+    def check_whole(self, action: str) -> None:
+        """For code outside the step that needs all of the optimizer's state."""
+        if not self._is_stepping:
+            self.technique.check_whole(action)
 
     def set_passes(self, passes: int) -> None:
         self.arguments = self.arguments and self.arguments._replace(passes=passes)

@@ -101,8 +101,8 @@ class Technique:
         """Collective. Afterwards the `state_dict` of the rank `to` stands for all."""
         self.before_commit()
 
-    def check_whole(self) -> None:
-        """Raises if the optimizer's own state is only a part."""
+    def check_whole(self, action: str) -> None:
+        """Raises if the optimizer's own state is only a part, which would not do for `action`."""
 
     def added_state(self) -> State | None:
         """What it keeps beside the optimizer's own state. It is not a copy."""

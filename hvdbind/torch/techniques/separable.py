@@ -75,6 +75,17 @@ def refuse_hooks(attributes: Mapping[str, Any]) -> None:
         )
 
 
+def methods_on_state(own_class: type) -> list[str]:
+    """Those that an optimizer adds and that use its state, as the `eval` of a schedule-free one."""
+    return [
+        name
+        for name in dir(own_class)
+        if not (name.startswith("_") or hasattr(torch.optim.Optimizer, name))
+        and inspect.isfunction(method := inspect.getattr_static(own_class, name))
+        and "state" in inspect.unwrap(method).__code__.co_names
+    ]
+
+
 def _is_one_of(own_class: type, names: tuple[str, ...]) -> bool:
     """A subclass counts if it has no method of its own but a constructor."""
     known = [getattr(torch.optim, name, None) for name in names]

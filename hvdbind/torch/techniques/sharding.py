@@ -217,11 +217,12 @@ class Sharding(Technique):
     def _whole_state(self, optimizer: Any) -> State | None:
         return dict(optimizer.state) if self.shares.is_whole else self._whole
 
-    def check_whole(self) -> None:
+    def check_whole(self, action: str) -> None:
         if not self.shares.is_whole:
             raise RuntimeError(
-                "This optimizer has only one rank's share of its state, so it cannot be copied, "
-                "pickled or wrapped anew. Use consolidate_state_dict() and state_dict()."
+                f"With shard_state, this optimizer has only one rank's share of its state, so it "
+                f"cannot {action}. Call consolidate_state_dict(), and load its state_dict() into "
+                "a plain optimizer."
             )
 
     def read(self, optimizer: Any) -> State | None:

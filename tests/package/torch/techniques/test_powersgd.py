@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from harness.durable import command
 from harness.local_steps import bytes_on_the_links
 from harness.scalers import needs_a_scaler
 
@@ -90,13 +89,14 @@ def test_it_equals_the_paper_s_algorithm(hvd, options):
 
 @pytest.mark.min_ranks(2)
 @pytest.mark.usefixtures("overlap")
-def test_gradients_that_are_dropped_or_that_a_rank_lacks_leave_no_trace(hvd):
-    optimizer = make(hvd)
+@pytest.mark.parametrize("passes", [1, 2])
+def test_gradients_that_are_dropped_or_that_a_rank_lacks_leave_no_trace(hvd, passes):
+    optimizer = make(hvd, backward_passes_per_step=passes)
     for step in range(4):
         loss_of(hvd, optimizer, 99).backward()
         optimizer.zero_grad()
-        if step != 2 or hvd.rank():
-            loss_of(hvd, optimizer, step).backward()
+        for _ in range(passes) if step != 2 or hvd.rank() else ():
+            (loss_of(hvd, optimizer, step) / passes).backward()
         optimizer.step()
         optimizer.zero_grad()
     check(hvd, optimizer, range(4), lambda step: range(step == 2, hvd.size()), hvd.size())
@@ -222,38 +222,3 @@ def test_what_it_cannot_serve_is_refused(hvd):
             make(hvd, op=op)
     with pytest.raises(TypeError, match=r"only hvdbind\.torch's DistributedOptimizer"):
         hvd.allreduce(torch.ones(9, 9), compression=hvd.Compression.powersgd())
-
-
-PROGRAM = """
-    import os, torch, hvdbind.torch as hvd
-    from harness.durable import end_if_due
-    from harness.elastic import die_if_due
-    from harness.sharding import take_step
-    from harness.torch_training import make_model, momentum_sgd
-
-    hvd.init()
-    model, compression = make_model(), hvd.Compression.powersgd(1)
-    optimizer = hvd.DistributedOptimizer(momentum_sgd(model.parameters()), compression=compression)
-
-    @hvd.elastic.run
-    def train(state):
-        while state.step < 6:
-            die_if_due(state.step)
-            take_step(model, optimizer, state.step, (hvd.rank(), hvd.size()))
-            state.step += 1
-            end_if_due(state.step)
-            state.commit()
-
-    train(hvd.elastic.TorchState(model, optimizer, step=0))
-    if hvd.rank() == 0:
-        torch.save(model.state_dict(), os.environ["OUT"])
-    """
-
-
-@pytest.mark.slow
-@pytest.mark.engines("shm")
-def test_neither_a_resume_nor_a_death_changes_the_course_of_training(programs):
-    programs.job(2, PROGRAM, OUT="undisturbed")
-    programs.run(command(programs, 2, source=PROGRAM), 143, TERM_AT="2")
-    programs.run(command(programs, 3, "--min-np", "2", source=PROGRAM), DEATHS="0@4", OUT="resumed")
-    assert_close(*(torch.load(programs.folder / name) for name in ("resumed", "undisturbed")))

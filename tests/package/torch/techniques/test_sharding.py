@@ -34,14 +34,16 @@ class Trusting(optim.Optimizer):
     def scale(self, parameter):
         return parameter.norm() / parameter.grad.norm()
 
+    def velocity(self, parameter):
+        return self.state[parameter].setdefault("velocity", torch.zeros_like(parameter))
+
     @torch.no_grad()
     def step(self, closure=None):
         if closure:
             torch.enable_grad()(closure)()
         for group in self.param_groups:
             for p in group["params"]:
-                velocity = self.state[p].setdefault("velocity", torch.zeros_like(p))
-                p -= group["lr"] * velocity.mul_(0.9).add_(p.grad * self.scale(p))
+                p -= group["lr"] * self.velocity(p).mul_(0.9).add_(p.grad * self.scale(p))
 
 
 class Clipping(Trusting):
@@ -260,8 +262,9 @@ def test_checkpoints_pass_between_it_and_a_plain_optimizer(hvd, kind, loading):
 
 
 @pytest.mark.min_ranks(2)
-def test_a_part_of_the_state_is_never_saved(hvd):
-    ours, _ = sharded_twins(hvd)
+@pytest.mark.parametrize("kind", [adam, Trusting])
+def test_a_part_of_the_state_never_passes_for_the_whole(hvd, kind):
+    ours, _ = sharded_twins(hvd, kind)
     optimizer = ours[1]
     for _ in range(2):
         train(*ours)
@@ -271,6 +274,9 @@ def test_a_part_of_the_state_is_never_saved(hvd):
             for copying in (pickle.dumps, hvd.DistributedOptimizer):
                 with pytest.raises(RuntimeError, match="only one rank's share"):
                     copying(optimizer)
+        if kind is Trusting:
+            with pytest.raises(RuntimeError, match=r"cannot run its velocity\(\)"):
+                optimizer.velocity(ours[0][0].bias)
         optimizer.consolidate_state_dict()
 
 
