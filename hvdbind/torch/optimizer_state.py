@@ -17,15 +17,10 @@ from hvdbind.common.process_sets import ProcessSet, global_process_set
 from hvdbind.common.snapshots import is_plain_object, refill
 from hvdbind.torch import gradients
 from hvdbind.torch.adapter import TORCH, is_expanded
-from hvdbind.torch.optimizer import (
-    ADDED_ATTRIBUTES,
-    is_zero,
-    nested_optimizers,
-    own_class,
-    steps_of,
-)
+from hvdbind.torch.optimizer import ADDED_ATTRIBUTES, is_zero, own_class, steps_of
 from hvdbind.torch.parameters import parameters_of, shape_of
 from hvdbind.torch.snapshots import ABOUT_THE_RANK, LiveTensors, is_data
+from hvdbind.torch.wrappers import nested_optimizers
 
 _CORE = ("param_groups", "state")
 _SET_BY_SCHEDULERS = ("_step_count", "_opt_called")

@@ -21,10 +21,11 @@ from hvdbind.torch.elastic.attributes import Attributes
 from hvdbind.torch.elastic.sampler import ElasticSampler
 from hvdbind.torch.functions import EXTRA_STATE, broadcast_optimizer_state, broadcast_tensors
 from hvdbind.torch.mpi_ops import allreduce, broadcast_object, grouped_allreduce
-from hvdbind.torch.optimizer import nested_optimizers, steps_of
+from hvdbind.torch.optimizer import steps_of
 from hvdbind.torch.optimizer_state import Contents, WholeState
 from hvdbind.torch.parameters import parameters_of, shape_of
 from hvdbind.torch.snapshots import LiveTensors, Snapshot
+from hvdbind.torch.wrappers import nested_optimizers
 
 
 def _nothing_live() -> LiveTensors:

@@ -14,12 +14,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from hvdbind.torch.elastic.handlers import ModelStateHandler, OptimizerStateHandler, StateHandler
-from hvdbind.torch.optimizer import is_zero, nested_optimizers, steps_of
+from hvdbind.torch.optimizer import is_zero, steps_of
 from hvdbind.torch.optimizer_state import Contents, WholeState
 from hvdbind.torch.parameters import parameters_of, places_in
 from hvdbind.torch.snapshots import LiveTensors
 from hvdbind.torch.techniques.sharding import Sharding
 from hvdbind.torch.techniques.shares import Part, all_of
+from hvdbind.torch.wrappers import nested_optimizers
 from hvdbind.training.sharding import Span
 
 

@@ -29,10 +29,11 @@ from hvdbind.torch.elastic.handlers import StateDictHandler as StateDictHandler
 from hvdbind.torch.elastic.handlers import StateHandler as StateHandler
 from hvdbind.torch.elastic.sampler import ElasticSampler
 from hvdbind.torch.mpi_ops import allgather_object, allreduce, broadcast_object
-from hvdbind.torch.optimizer import is_optimizer, nested_optimizers, steps_of
+from hvdbind.torch.optimizer import steps_of
 from hvdbind.torch.parameters import parameters_of, shape_of
 from hvdbind.torch.scalers import SCALER
 from hvdbind.torch.snapshots import LiveTensors
+from hvdbind.torch.wrappers import is_optimizer, nested_optimizers
 
 _registry: list[tuple[type, Any]] = [
     (torch.nn.Module, ModelStateHandler),

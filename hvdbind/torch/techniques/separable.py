@@ -82,6 +82,7 @@ def methods_on_state(own_class: type) -> list[str]:
         for name in dir(own_class)
         if not (name.startswith("_") or hasattr(torch.optim.Optimizer, name))
         and inspect.isfunction(method := inspect.getattr_static(own_class, name))
+        and inspect.isfunction(inspect.unwrap(method))
         and "state" in inspect.unwrap(method).__code__.co_names
     ]
 
