@@ -31,8 +31,9 @@ class ProcessSet:
     """Some of the job's ranks, which can run collectives among themselves.
 
     `ranks_or_comm` lists global ranks, or is an mpi4py communicator. The set is usable once it has
-    been passed to `init` or `add_process_set`. Raises ValueError for ranks that repeat or are
-    negative.
+    been passed to `init` or `add_process_set`. `ranks` then lists its members, and `process_set_id`
+    is its number, which is None while it is not registered. Raises ValueError for ranks that repeat
+    or are negative.
     """
 
     process_set_id: int | None = None
@@ -124,10 +125,7 @@ def _members_of_host() -> Members:
             "sync_hosts_every does not run on the Horovod engine, which cannot reduce within a "
             "host without a registered process set. Set HVDBIND_ENGINE=auto."
         )
-    network = current.engine._connection.network  # type: ignore[attr-defined]
-    hosts = network.hosts if network else [0] * current.place.size
-    own = hosts[current.place.rank]
-    return Members(UNREGISTERED, tuple(rank for rank, host in enumerate(hosts) if host == own))
+    return Members(UNREGISTERED, current.engine.host_ranks or (current.place.rank,))
 
 
 def own_members(process_set: ProcessSet) -> Members:

@@ -74,7 +74,7 @@ def load_model(
 
     `custom_optimizers` and `custom_objects` supply the classes that the file at `filepath` names,
     and the other arguments are those of `DistributedOptimizer`, which no file holds. With
-    `sync_hosts_every`, the hosts go on with the round and the momentum of a `.keras` file. Returns
+    `sync_hosts_every`, the hosts go on with the round and the momentum of a ".keras" file. Returns
     the model.
     """
     known = {**{cls.__name__: cls for cls in custom_optimizers or ()}, **(custom_objects or {})}

@@ -40,7 +40,8 @@ COUNTER = """
 
 def die_if_due(moment):
     """DEATHS lists WORKER@MOMENT."""
-    worker = os.environ.get("HVDBIND_WORKER") or os.environ.get("HOROVOD_RANK")
+    names = "HVDBIND_WORKER", "HOROVOD_RANK", "PMI_RANK"
+    worker = next(filter(None, map(os.environ.get, names)), None)
     if f"{worker}@{moment}" in os.environ.get("DEATHS", "").split():
         os.kill(os.getpid(), 9)
 

@@ -96,22 +96,36 @@ def _shaped(row):
     return [row[:8].reshape(4, 2), row[8:]]
 
 
-def run_with_a_death(programs, request, source, **variables):
-    """An elastic job whose first worker dies within a round. With Gloo it has two hosts.
+def run_with_a_death(programs, request, source, resuming=False, **variables):
+    """A job of three, of which one dies within a round. It has two hosts, except on shm.
 
-    The program makes 8 steps and an exchange, and passes its weights to `check_survivor`.
+    The other two ranks go on, or with `resuming` a new job of two. The program makes 8 steps and
+    an exchange, and then calls `check_survivor`.
     """
-    network = programs.engine == "gloo" and request.getfixturevalue("network")
-    start = launcher(programs.engine, "2+1" if network else 3, network)
-    command = [*start, "--min-np", "2", *programs.script(source)]
-    ran = programs.run(command, DEATHS="0@5", HVDBIND_CHECK_REPLICAS="error", **variables)
+    network = programs.engine != "shm" and request.getfixturevalue("network")
+    first, second = (
+        launcher(programs.engine, layout, network)
+        for layout in (["2+1", "1+1"] if network else [3, 2])
+    )
+    flags = ["--state-dir", "state", "--state-seconds", "0"] if resuming else ["--min-np", "2"]
+    rest, variables = (
+        [*flags, *programs.script(source)],
+        {**variables, "HVDBIND_CHECK_REPLICAS": "error"},
+    )
+    if resuming:
+        programs.run([*first, *rest], status=None, DEATHS="2@5", **variables)
+        ran = programs.run([*second, *rest], **variables)
+    else:
+        ran = programs.run([*first, *rest], DEATHS="0@5", **variables)
     assert ran.stdout.count("the weights are right") == 2
 
 
-def check_survivor(hvd, weights):
+def check_survivor(hvd, weights, steps_before):
+    """The last commits before the death may not have reached the disk."""
+    assert steps_before in range(1, 6)
     before, after = ([3], [2]) if hvd.local_size() == 2 else ([2, 1], [1, 1])
-    expected = Simulation(before, **DILOCO).train(5).reset(after).train(3).sync_hosts()
-    expected.check(weights, hvd.rank())
+    expected = Simulation(before, **DILOCO).train(steps_before).reset(after)
+    expected.train(8 - steps_before).sync_hosts().check(weights, hvd.rank())
     print("the weights are right")
 
 

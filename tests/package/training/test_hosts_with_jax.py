@@ -195,7 +195,10 @@ def test_the_bytes_on_the_link_fall(hvd, slots):
     assert 0.9 * every <= ordinary / local <= 1.1 * every
 
 
-def test_a_commit_keeps_the_round_through_a_reset(programs, request):
+@pytest.mark.parametrize("resuming", [False, True])
+def test_a_commit_keeps_the_round(programs, request, resuming):
+    if programs.engine == "mpi" and not resuming:
+        pytest.skip("an elastic job needs Gloo")
     source = """
         import jax, optax, hvdbind.jax as hvd
         from harness.elastic import die_if_due
@@ -208,6 +211,7 @@ def test_a_commit_keeps_the_round_through_a_reset(programs, request):
 
         @hvd.elastic.run
         def train(state):
+            first = state.step
             while state.step < 8:
                 die_if_due(state.step)
                 grads = gradients(state.params, state.step, [hvd.rank()])
@@ -215,8 +219,8 @@ def test_a_commit_keeps_the_round_through_a_reset(programs, request):
                 state.params = optax.apply_updates(state.params, updates)
                 state.step += 1
                 state.commit()
-            return optimizer.sync_hosts(state.params, state.inner)[0]
+            return optimizer.sync_hosts(state.params, state.inner)[0], first
 
-        check_survivor(hvd, train(state))
+        check_survivor(hvd, *train(state))
         """
-    run_with_a_death(programs, request, source)
+    run_with_a_death(programs, request, source, resuming)

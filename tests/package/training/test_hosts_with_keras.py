@@ -219,7 +219,9 @@ def test_the_bytes_on_the_link_fall(hvd, slots):
     assert 0.9 * every <= ordinary / local <= 1.1 * every
 
 
-def test_a_commit_keeps_the_round_through_a_reset(programs, request, framework):
+@pytest.mark.engines("gloo")  # on one host it would cost two jobs for each backend
+@pytest.mark.parametrize("resuming", [False, True])
+def test_a_commit_keeps_the_round(programs, request, framework, resuming):
     source = """
         import keras, hvdbind.keras as hvd
         from harness.elastic import die_if_due
@@ -233,14 +235,15 @@ def test_a_commit_keeps_the_round_through_a_reset(programs, request, framework):
 
         @hvd.elastic.run
         def train(state):
+            first = state.step
             while state.step < 8:
                 die_if_due(state.step)
                 model.train_on_batch(*batch(state.step, hvd.rank()))
                 state.step += 1
                 state.commit()
             optimizer.sync_hosts()
+            return model.get_weights(), first
 
-        train(state)
-        check_survivor(hvd, model.get_weights())
+        check_survivor(hvd, *train(state))
         """
-    run_with_a_death(programs, request, source, **VARIANTS.get(framework, {}))
+    run_with_a_death(programs, request, source, resuming, **VARIANTS.get(framework, {}))
