@@ -11,7 +11,8 @@ permissions:
 env:
   # These suites need system packages, or network namespaces.
   AS_ROOT: >-
-    ["network", "transports", "ray", "torch", "spark", "processors", "core-address", "core-thread"]
+    ["network", "transports", "ray", "torch", "jax", "spark", "processors",
+    "core-address", "core-thread"]
 
 jobs:
   environments:
