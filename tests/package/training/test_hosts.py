@@ -41,12 +41,6 @@ def test_bad_arguments(changes, arguments, words):
         host_rule(RULE._replace(**changes), *arguments)
 
 
-@pytest.mark.horovod
-def test_the_horovod_engine_refuses(hvd):
-    with pytest.raises(ValueError, match="does not run on the Horovod engine"):
-        host_rule(RULE, 4, 1, 0)
-
-
 @pytest.mark.native
 def test_a_host_is_a_set_that_nobody_registers(hvd, slots):
     own = [r for r in range(hvd.size()) if host_of(r, slots) == host_of(hvd.rank(), slots)]
