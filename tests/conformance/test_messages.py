@@ -180,7 +180,7 @@ def test_compiled_messages_are_kept_and_stay_in_order_with_collectives(hvd, fw):
             hvd.recv(0, like=x), hvd.recv(0, like=x)
             x = x + hvd.recv(0, like=x)
         hvd.sendrecv(x * 0, after, before)
-        summed = hvd.allreduce(x, op=hvd.Sum)
+        summed = hvd.allreduce(x, op=hvd.Sum, name="sum")  # Horovod would name it after `x`
         return summed, hvd.sendrecv(x, after, before, name="last")
 
     for compiler in compilers(hvd, fw, ["inductor" if hvd.size() == 2 else "aot_eager"]):
@@ -294,6 +294,9 @@ def test_a_saved_function_of_unknown_rows_has_its_messages_and_their_gradient(hv
         step = lambda x: [hvd.sendrecv(x, after, before) * 2]  # noqa: E731
         return tf.while_loop(lambda _: True, step, [x], maximum_iterations=3)[0]
 
+    def two_loops(x):
+        return three_steps(x * 2) * 10 + three_steps(x * 3)
+
     for is_for_xla, compiler in enumerate(compilers(hvd, fw)):
         module, signature = tf.Module(), tf.TensorSpec([None], tf.float64)
         module.shift = compiler(lambda x: hvd.sendrecv(x, after, before) * (rank + 1))
@@ -303,10 +306,10 @@ def test_a_saved_function_of_unknown_rows_has_its_messages_and_their_gradient(hv
             loaded = tf.saved_model.load(folder)
         for rows in (1, 3):
             fw.check(loaded.shift(fw.tensor([float(rank)] * rows)), [before * (rank + 1)] * rows)
-        if not is_for_xla:  # for which no op's gradient is saved
+        if not is_for_xla:  # whose gradient cannot be saved, nor taken from outside a loop
             fw.check(gradient_of(fw, loaded.shift, fw.tensor([1.0])), [after + 1])
-        two_loops = compiler(lambda x: three_steps(x * 2) * 10 + three_steps(x * 3))
-        fw.check(gradient_of(fw, two_loops, fw.tensor([1.0])), [8 * 23])
+            fw.check(gradient_of(fw, compiler(two_loops), fw.tensor([1.0])), [8 * 23])
+        fw.check(compiler(lambda x: gradient_of(fw, two_loops, x))(fw.tensor([1.0])), [8 * 23])
 
 
 @compiling
