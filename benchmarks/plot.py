@@ -41,7 +41,6 @@ def plot_curves(figures: Figures, path: Path) -> None:
     with drawing(path) as axes:
         for (method, points), marker in zip(curves(figures).items(), MARKERS):
             _, seconds, losses = zip(*points)
-            label = "hvdbind, plain training" if method == OURS else method
-            axes.plot(seconds, losses, marker=marker, markersize=4, label=label)
+            axes.plot(seconds, losses, marker=marker, markersize=4, label=method)
         axes.set(xlabel="seconds of training", ylabel="held-out loss, nats per character")
         axes.set_xlim(left=0)

@@ -60,7 +60,7 @@ def run_job(table: Table, job: Job, time_limit: int) -> Figures:
         }
         script, *arguments = job.program or table.program
         # Unlike subprocess's own limit, this lets the launcher end its ranks.
-        limited = ["timeout", "--verbose", "--foreground", "--kill-after=20", time_limit, *launcher]
+        limited = ["timeout", "--verbose", "--foreground", "--kill-after=40", time_limit, *launcher]
         command = [*map(str, limited), ROOT / "benchmarks" / script, *arguments, *job.peers]
         ran = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         if ran.returncode:

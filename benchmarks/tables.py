@@ -180,7 +180,7 @@ ON_THE_PAGE = {
         "A language model on 2 hosts that are joined at 100 Mbit/s",
         ["learning.py"],
         [
-            spread(2, [method], label=method)
+            spread(2, [method], label="plain training" if method == OURS else method)
             for method in (OURS, LOCAL_SGD, DILOCO, POWERSGD, DDP_POWERSGD)
         ],
         link=SLOW_LINK,
