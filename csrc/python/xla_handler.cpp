@@ -6,6 +6,9 @@
 //
 // Python carries out a call. For messages it may answer with a shortcut, by which the core repeats
 // the call alone for as long as the dispatcher has the plans.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <array>
 
 #include "python/dispatcher.h"
@@ -146,9 +149,32 @@ Ref form_of(const xla::Frame& frame, View instruction) {
     return bytes(form);
 }
 
-// Returns false, and has done nothing, if a plan is gone. After an error the handles abandon what
-// is in flight, so that nothing touches XLA's memory later.
+// XLA often gives a large result new memory. Its pages would fault one by one, and each rank's in
+// turn while its peer waits, so all ranks ask for theirs at once beforehand. It is only advice.
+void ask_for_pages(char* memory, size_t nbytes) {
+    constexpr size_t FROM_BYTES = 128 << 10;
+    constexpr size_t HUGE_FROM_BYTES = 4 << 20;
+    constexpr int POPULATE_WRITE = 23;  // since Linux 5.14, and so missing from older headers
+    if (nbytes < FROM_BYTES) return;
+    const auto page = static_cast<size_t>(getpagesize());
+    char* const first = memory + (page - reinterpret_cast<uintptr_t>(memory) % page);
+    const size_t whole_pages = (nbytes / page - 1) * page;
+    unsigned char presence = 0;
+    if (mincore(first + whole_pages - page, page, &presence) != 0 || (presence & 1) != 0) return;
+    without_gil([&] {
+        if (nbytes >= HUGE_FROM_BYTES) madvise(first, whole_pages, MADV_HUGEPAGE);
+        return madvise(first, whole_pages, POPULATE_WRITE);
+    });
+}
+
+// Returns false, and has started nothing, if a plan is gone. After an error the handles abandon
+// what is in flight, so that nothing touches XLA's memory later.
 bool take_shortcut(PyObject* shortcut, const xla::Frame& frame) {
+    const size_t nbytes = to_size(item(shortcut, NBYTES));
+    const auto memory = [](const xla::Buffers& buffers) {
+        return static_cast<char*>(buffers.items[1]->data);
+    };
+    if (frame.results.count > 1) ask_for_pages(memory(frame.results), nbytes);
     std::array<std::optional<Planned>, 2> ways;
     for (const Field way : {SENDING, RECEIVING}) {
         if (item(shortcut, way) == Py_None) continue;
@@ -157,10 +183,6 @@ bool take_shortcut(PyObject* shortcut, const xla::Frame& frame) {
         if (!ways.at(way - SENDING)) return false;
     }
     PyObject* const name = item(shortcut, NAME) != Py_None ? item(shortcut, NAME) : nullptr;
-    const size_t nbytes = to_size(item(shortcut, NBYTES));
-    const auto memory = [](const xla::Buffers& buffers) {
-        return static_cast<char*>(buffers.items[1]->data);
-    };
     std::optional<Handle> sending;
     std::optional<Handle> receiving;
     if (ways[0]) sending.emplace(ways[0]->next_op(name))->start_in(memory(frame.operands), nbytes);

@@ -139,9 +139,11 @@ class _TorchOps(DirectedOps[Tensor]):
         return compiled.message(route, tensor)
 
     def _refuse_unknown_shape(self) -> None:
-        if not dynamo.is_compiling():
+        """Once the graph has ended, this may run as plain Python."""
+        if dynamo.is_compiling():
+            dynamo.end_graph(NEEDS_LIKE)
+        elif dynamo.is_making_fx():
             super()._refuse_unknown_shape()
-        dynamo.end_graph(NEEDS_LIKE)
 
     def _take(self, tensor: Any) -> Any:
         compiled.refuse_tracing("this message, or a reduce, gather or scatter")

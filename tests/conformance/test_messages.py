@@ -196,7 +196,7 @@ def test_compiled_messages_are_kept_and_stay_in_order_with_collectives(hvd, fw):
 @pytest.mark.slow
 def test_a_compiled_recv_refuses_any_other_message_and_goes_on(hvd, fw):
     ring(hvd)
-    right = np.arange(2000, dtype="float32")
+    right = np.arange(50_000, dtype="float32")
     wrong = [right.astype("int32"), right.reshape(2, -1), right[:1], np.tile(right, 3)]
     for compiler in compilers(hvd, fw):
         receive = compiler(lambda x: hvd.recv(0, like=x))
@@ -204,7 +204,7 @@ def test_a_compiled_recv_refuses_any_other_message_and_goes_on(hvd, fw):
             if hvd.rank() == 0:
                 hvd.send(fw.tensor(message), 1)
             elif hvd.rank() == 1 and any(message is each for each in wrong):
-                with pytest.raises(Exception, match=r"recv has float32\[2000\] as its `like`"):
+                with pytest.raises(Exception, match=r"recv has float32\[50000\] as its `like`"):
                     fw.numpy(receive(fw.tensor(right)))
             elif hvd.rank() == 1:
                 fw.check(receive(fw.tensor(right)), message)
@@ -248,6 +248,19 @@ def test_a_gradient_goes_only_to_a_rank_that_wants_one(hvd, fw):
             assert not function(fw.tensor([1.0])).requires_grad
         else:
             fw.check(gradient_of(fw, function, fw.tensor([1.0])), [rank + 2 if after else 0])
+
+
+@pytest.mark.frameworks("torch")
+@with_pairs
+@pytest.mark.slow
+def test_torch_may_end_its_graph_at_a_recv_without_like(hvd, fw):
+    ring(hvd)
+    fw.torch.compiler.reset()
+    if hvd.rank() == 0:
+        fw.torch.compile(lambda x: hvd.send(x + 1, 1), backend="eager")(fw.tensor([1, 2]))
+    elif hvd.rank() == 1:
+        scaled = fw.torch.compile(lambda x: hvd.recv(0) * x, backend="eager")
+        fw.check(scaled(fw.tensor([10])), [20, 30])
 
 
 @pytest.mark.frameworks("jax")
