@@ -175,18 +175,19 @@ bool take_shortcut(PyObject* shortcut, const xla::Frame& frame) {
         return static_cast<char*>(buffers.items[1]->data);
     };
     if (frame.results.count > 1) ask_for_pages(memory(frame.results), nbytes);
-    std::array<std::optional<Planned>, 2> ways;
-    for (const Field way : {SENDING, RECEIVING}) {
-        if (item(shortcut, way) == Py_None) continue;
-        ways.at(way - SENDING) =
-            find_plan(item(shortcut, DISPATCHER), to_view(item(shortcut, way)));
-        if (!ways.at(way - SENDING)) return false;
-    }
-    PyObject* const name = item(shortcut, NAME) != Py_None ? item(shortcut, NAME) : nullptr;
+    const auto has = [&](Field field) { return item(shortcut, field) != Py_None; };
+    const auto plan_for = [&](Field way) {
+        return has(way) ? find_plan(item(shortcut, DISPATCHER), to_view(item(shortcut, way)))
+                        : std::nullopt;
+    };
+    const std::optional<Planned> send = plan_for(SENDING);
+    const std::optional<Planned> recv = plan_for(RECEIVING);
+    if (send.has_value() != has(SENDING) || recv.has_value() != has(RECEIVING)) return false;
+    PyObject* const name = has(NAME) ? item(shortcut, NAME) : nullptr;
     std::optional<Handle> sending;
     std::optional<Handle> receiving;
-    if (ways[0]) sending.emplace(ways[0]->next_op(name))->start_in(memory(frame.operands), nbytes);
-    if (ways[1]) receiving.emplace(ways[1]->next_op(name))->start_in(memory(frame.results), nbytes);
+    if (send) sending.emplace(send->next_op(name))->start_in(memory(frame.operands), nbytes);
+    if (recv) receiving.emplace(recv->next_op(name))->start_in(memory(frame.results), nbytes);
     if (sending) (*sending)->await_end();
     if (receiving) {
         (*receiving)->await_end();
