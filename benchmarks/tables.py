@@ -53,7 +53,7 @@ class Table(NamedTuple):
     program: list[str]
     jobs: list[Job]
     link: str = ""  # a queueing discipline, for the cables between hosts
-    rounds: int = 1  # how often each job starts. Peers in separate jobs need several
+    rounds: int = 1  # how often each job starts, which evens out the noise between jobs
     layout: Callable[[Figures], str] = peers_in_columns
     plot: Callable[[Figures, Path], None] | None = None
 
@@ -149,7 +149,6 @@ ON_THE_PAGE = {
                 "plain",
             ),
         ],
-        rounds=3,
     ),
     "backend": Table(
         "A step through torch.distributed",
