@@ -226,7 +226,8 @@ def _module(
     parameters = map("{}: {}".format, arguments, map(_type, [*operands, *templates]))
     outputs = ", ".join(f"%r{number}" for number in range(len(results)))
     returned = ", ".join(map(_type, results))
-    return f"""module attributes {{jax.uses_shape_polymorphism = {str(bool(templates)).lower()}}} {{
+    is_polymorphic = bool(templates) or not all(each.shape.is_fully_defined() for each in operands)
+    return f"""module attributes {{jax.uses_shape_polymorphism = {str(is_polymorphic).lower()}}} {{
     func.func public @main({", ".join(parameters)}) -> ({returned}) {{
         {" ".join(lines)}
         {outputs} = stablehlo.custom_call @{ffi.TARGET}({", ".join(values)})

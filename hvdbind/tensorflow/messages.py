@@ -20,6 +20,7 @@ from hvdbind.tensorflow import c_api, compiled, naming, python_op
 from hvdbind.tensorflow.adapter import check_is_tensor
 from hvdbind.tensorflow.c_api import Run
 from hvdbind.tensorflow.gradients import as_tensors, has_gradient, is_on_a_tape
+from hvdbind.tensorflow.stamps import Stamps
 from hvdbind.tensorflow.tracing import (
     as_written,
     compiled_like_forward,
@@ -141,17 +142,20 @@ def differentiable(
     was_compiled = is_compiled()
 
     def exchange(given: Tensor, _: Tensor) -> Any:
+        stamps = Stamps.of(given, received := forward(given))
+
         def backward(grad: Tensor, later: Tensor) -> tuple[Tensor, Tensor]:
             dense = tf.zeros_like(given) if grad is None else tf.convert_to_tensor(grad)
             with (
                 compiled_like_forward(was_compiled),
                 tf.control_dependencies([later] * (later is not None)),
             ):
-                found = sendrecv(route.of_derivative().reversed(), dense)
+                stamped = sendrecv(route.of_derivative().reversed(), stamps.attach(dense))
+                found = stamps.detach(stamped, given, route.dest)
             with tf.control_dependencies([found]):
                 return found, tf.constant(0.0)
 
-        return (forward(given), tf.zeros([])), backward
+        return (received, tf.zeros([])), backward
 
     result, _link_holder().hvdbind_link = tf.custom_gradient(exchange)(tensor, _last_link())
     return result

@@ -164,6 +164,23 @@ def test_gradients_do_not_swap_when_the_ranks_use_results_in_different_orders(hv
         fw.check(gradient_of(fw, function, fw.tensor([1.0])), [23])
 
 
+@pytest.mark.frameworks("tensorflow")
+@pytest.mark.native
+@with_pairs
+def test_gradients_that_inner_functions_would_swap_are_an_error(hvd, fw):
+    if hvd.rank() > 1:
+        return
+    tf, peer = fw.tf, 1 - hvd.rank()
+    for compiler in compilers(hvd, fw):
+        swap = compiler(lambda x: hvd.sendrecv(x, peer, peer))
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(fields := [fw.tensor([1.0]), fw.tensor([2.0])])
+            results = list(map(swap, fields))
+        fw.check(tape.gradient(results[0], fields[0]), [1])
+        with pytest.raises(Exception, match="the gradient of another sendrecv"):
+            tape.gradient(results[hvd.rank()], fields[hvd.rank()])
+
+
 @compiling
 @with_pairs
 @pytest.mark.slow
@@ -319,6 +336,10 @@ def test_a_saved_function_of_unknown_rows_has_its_messages_and_their_gradient(hv
             loaded = tf.saved_model.load(folder)
         for rows in (1, 3):
             fw.check(loaded.shift(fw.tensor([float(rank)] * rows)), [before * (rank + 1)] * rows)
+        if rank == 0:
+            compiler(lambda x: hvd.send(x, 1)).get_concrete_function(signature)(fw.tensor([7.0]))
+        elif rank == 1:
+            fw.check(hvd.recv(0), [7])
         if not is_for_xla:  # whose gradient cannot be saved, nor taken from outside a loop
             fw.check(gradient_of(fw, loaded.shift, fw.tensor([1.0])), [after + 1])
             fw.check(gradient_of(fw, compiler(two_loops), fw.tensor([1.0])), [8 * 23])
