@@ -166,18 +166,23 @@ class Sharding(Technique):
         self._cut(state, spans := _spans_of(runs))
         moving = [each for each in runs if any(map(_may_move, each.parameters))]
         pieces = [self._pieces(each) for each in moving]
-        self._reduced = {}
+        spent, self._reduced = self._reduced, {}
         with _showing_only([piece for each in pieces for piece in each], spans, own.groups, state):
             result = own.run(None)
-        self._gather_weights([each.parameters for each in moving], pieces)
+        self._gather_weights([each.parameters for each in moving], pieces, spent)
         return loss if closure else result
 
     @torch.no_grad()
-    def _gather_weights(self, runs: list[list[Tensor]], pieces: list[list[_Piece]]) -> None:
-        shares = (
-            torch.cat([parameters[0].new_empty(0), *(piece.weights.reshape(-1) for piece in own)])
-            for parameters, own in zip(runs, pieces)
-        )
+    def _gather_weights(
+        self, runs: list[list[Tensor]], pieces: list[list[_Piece]], spent: dict[Tensor, _Reduced]
+    ) -> None:
+        """A share takes the memory of its `spent` gradients, since new pages are slow to get."""
+
+        def share(first: Tensor, own: list[_Piece]) -> Tensor:
+            weights = [first.new_empty(0), *(piece.weights.reshape(-1) for piece in own)]
+            return torch.cat(weights, out=spent[first].flat if first in spent else None)
+
+        shares = (share(parameters[0], own) for parameters, own in zip(runs, pieces))
         for parameters, weights in zip(runs, self._gather("weights", shares, runs)):
             torch._foreach_copy_(parameters, weights)
 
