@@ -183,8 +183,10 @@ class Sharding(Technique):
             return torch.cat(weights, out=spent[first].flat if first in spent else None)
 
         shares = (share(parameters[0], own) for parameters, own in zip(runs, pieces))
+        stepped = {piece.weights for own in pieces for piece in own}
         for parameters, weights in zip(runs, self._gather("weights", shares, runs)):
-            torch._foreach_copy_(parameters, weights)
+            if others := {p: new for p, new in zip(parameters, weights) if p not in stepped}:
+                torch._foreach_copy_(list(others), list(others.values()))
 
     def _cut(self, state: State, spans: Mapping[Tensor, Span]) -> None:
         if not self.shares.is_cut:
