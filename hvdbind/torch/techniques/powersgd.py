@@ -110,9 +110,7 @@ class LowRank(Technique):
                 # A column of zeros would stay one for ever, so the one before it goes on.
                 lengths = torch.linalg.vector_norm(q, dim=0)
                 is_usable = (lengths > 0) & (lengths < math.inf)
-                self._memories[parameter] = memory._replace(
-                    q=(q / lengths).where(is_usable, memory.q)
-                )
+                memory.q.copy_((q / lengths).where(is_usable, memory.q))
 
         return finish
 
@@ -126,7 +124,7 @@ class LowRank(Technique):
         if parameter not in self._memories:
             with torch.inference_mode(False):
                 error = _as_matrix(torch.zeros_like(parameter)).contiguous()
-            self._memories[parameter] = _Memory(error, self._first_q(error))
+                self._memories[parameter] = _Memory(error, self._first_q(error))
         return self._memories[parameter]
 
     # The errors are in the units of the gradients, which a GradScaler changes now and then.

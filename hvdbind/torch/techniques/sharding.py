@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import count
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -114,12 +113,10 @@ class Sharding(Technique):
 
     @torch.no_grad()
     def complete_gradients(self) -> None:
+        if not self._reduced:
+            return
         reduced, self._reduced = self._reduced, {}
-        runs = (
-            [each.parameters for each in self._runs() if each.parameters[0] in reduced]
-            if reduced
-            else []
-        )
+        runs = [each.parameters for each in self._runs() if each.parameters[0] in reduced]
         flats = (reduced[parameters[0]].flat for parameters in runs)
         for parameters, grads in zip(runs, self._gather("whole", flats, runs)):
             for parameter, grad in zip(parameters, grads):
@@ -130,10 +127,11 @@ class Sharding(Technique):
         self, subject: str, shares: Iterable[Tensor], runs: list[list[Tensor]]
     ) -> Iterator[list[Tensor]]:
         """The values of each run. One is on its way while the last is used, and no more are."""
-        calls = (
-            Call(ALLGATHER, self.name(f"{subject}.{n}"), structure=self._origin) for n in count()
+        call = Call(ALLGATHER, structure=self._origin)
+        handles = (
+            start(TORCH, call._replace(name=self.name(f"{subject}.{number}")), [share])
+            for number, share in enumerate(shares)
         )
-        handles = (start(TORCH, call, [share]) for share, call in zip(shares, calls))
         following = next(handles, None)
         for parameters in runs:
             assert following
@@ -206,9 +204,8 @@ class Sharding(Technique):
                 grad = grad if parameter in reduced.dense else None
             elif grad is not None and not is_whole:
                 grad = _slice(grad, span)
-            pieces.append(
-                _Piece(parameter, parameter if is_whole else _slice(parameter, span), grad)
-            )
+            weights = parameter if is_whole else _slice(parameter, span)
+            pieces.append(_Piece(parameter, weights, grad))
             offset += span.length
         return pieces
 
@@ -227,7 +224,7 @@ class Sharding(Technique):
     def check_whole(self, action: str) -> None:
         if not self.shares.is_whole:
             raise RuntimeError(
-                f"With shard_state, this optimizer has only one rank's share of its state, so it "
+                "With shard_state, this optimizer has only one rank's share of its state, so it "
                 f"cannot {action}. Call consolidate_state_dict(), and load its state_dict() into "
                 "a plain optimizer."
             )
@@ -266,9 +263,8 @@ class Sharding(Technique):
         parameters = {key: parameter for parameter, key in keys.items()}
         whole = {parameters.get(key, key): each for key, each in given["state"].items()}
         spans = self.spans()
-        share = self.shares.select(
-            {p: [Part(all_of(p), whole[p])] for p in keys if p in whole}, spans
-        )
+        parts = {p: [Part(all_of(p), whole[p])] for p in keys if p in whole}
+        share = self.shares.select(parts, spans)
         rest = {key: each for key, each in given["state"].items() if key not in parameters}
         result = own({**given, "state": {**rest, **{keys[p]: each for p, each in share.items()}}})
         self.shares.hold(spans)
