@@ -64,6 +64,10 @@ class Tuned(optim.Adam):
         super().__init__(parameters, 0.05, amsgrad=True)
 
 
+KINDS = {"elements": adam, "parameters": Trusting}  # by what is dealt out
+either_kind = pytest.mark.parametrize("dealt", KINDS)
+
+
 def sharded_twins(hvd, make_optimizer=adam, make=make_model, **options):
     return twins(hvd, make_optimizer, make, shard_state=True, **options)
 
@@ -153,9 +157,10 @@ def test_whole_parameters_keep_sparse_gradients(hvd):
     assert len(pairs[0][1].state) <= math.ceil(3 / hvd.size())
 
 
-@pytest.mark.parametrize("kind", [adam, Trusting])
+@either_kind
 @pytest.mark.parametrize("way", ["argument", "closure", "by hand"])
-def test_clipping_with_a_scheduler_and_local_passes(hvd, kind, way):
+def test_clipping_with_a_scheduler_and_local_passes(hvd, dealt, way):
+    kind = KINDS[dealt]
     limit = {} if way == "by hand" else {"clip_norm": 0.05}
     ours, reference = sharded_twins(hvd, kind, backward_passes_per_step=2, **limit)
     norms = []
@@ -233,9 +238,10 @@ def test_a_cast_and_a_group_that_is_added_later(hvd):
     assert_same_weights(*pairs, 2e-3)
 
 
-@pytest.mark.parametrize("kind", [adam, Trusting])
+@either_kind
 @pytest.mark.parametrize("loading", ["all", "root", "root before wrapping"])
-def test_checkpoints_pass_between_it_and_a_plain_optimizer(hvd, kind, loading):
+def test_checkpoints_pass_between_it_and_a_plain_optimizer(hvd, dealt, loading):
+    kind = KINDS[dealt]
     (model, optimizer, ranks), reference = sharded_twins(hvd, kind)
     train(*reference)
     model.load_state_dict(reference[0].state_dict())
@@ -262,8 +268,9 @@ def test_checkpoints_pass_between_it_and_a_plain_optimizer(hvd, kind, loading):
 
 
 @pytest.mark.min_ranks(2)
-@pytest.mark.parametrize("kind", [adam, Trusting])
-def test_a_part_of_the_state_never_passes_for_the_whole(hvd, kind):
+@either_kind
+def test_a_part_of_the_state_never_passes_for_the_whole(hvd, dealt):
+    kind = KINDS[dealt]
     ours, _ = sharded_twins(hvd, kind)
     optimizer = ours[1]
     for _ in range(2):
@@ -336,8 +343,9 @@ def test_what_it_cannot_serve_is_refused_by_name(hvd):
         sharded_twins(hvd, make=lambda: nn.LazyLinear(2))
 
 
-@pytest.mark.parametrize("kind", [adam, Trusting])
-def test_a_rollback_in_memory(hvd, kind):
+@either_kind
+def test_a_rollback_in_memory(hvd, dealt):
+    kind = KINDS[dealt]
     ours, reference = sharded_twins(hvd, kind)
     state = hvd.elastic.TorchState(*ours[:2])
     state.sync()
