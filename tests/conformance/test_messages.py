@@ -271,6 +271,8 @@ def test_a_gradient_goes_only_to_a_rank_that_wants_one(hvd, fw):
 @with_pairs
 @pytest.mark.slow
 def test_torch_may_end_its_graph_at_a_recv_without_like(hvd, fw):
+    if fw.torch.__version__ < "2.2":
+        pytest.skip("compiling would end the optimizers' step hooks for the job's later tests")
     ring(hvd)
     fw.torch.compiler.reset()
     if hvd.rank() == 0:
