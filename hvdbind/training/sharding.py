@@ -7,6 +7,7 @@ bucket is divided by itself, so that its ops load all links alike.
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
@@ -16,6 +17,7 @@ from hvdbind.common.process_sets import global_process_set, host_process_set
 from hvdbind.contract.errors import HorovodInternalError
 from hvdbind.contract.ops import rows_of_each
 from hvdbind.training.powersgd import PowerSGD
+from hvdbind.training.replicas import AddUp, are_equal, spread
 from hvdbind.training.rules import GradientRule
 
 
@@ -77,6 +79,16 @@ def check_rule(rule: GradientRule) -> None:
         raise ValueError(
             "shard_state divides the state among all ranks, so it takes no process_set. To train "
             "on some of the launched ranks, give those to hvd.init(comm)."
+        )
+
+
+def check_same_origin(origin: str, add_up: AddUp, size: int) -> None:
+    """Collective. Shares that were cut from different states would never show it otherwise."""
+    if not are_equal(add_up(spread([zlib.crc32(origin.encode())])), size):
+        raise HorovodInternalError(
+            "With shard_state, the ranks have begun from different states of the optimizer. This "
+            f"one has {origin}. Load a checkpoint on every rank, or call broadcast_optimizer_state "
+            "after one has loaded it."
         )
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -127,9 +128,8 @@ class Sharding(Technique):
         self, subject: str, shares: Iterable[Tensor], runs: list[list[Tensor]]
     ) -> Iterator[list[Tensor]]:
         """The values of each run. One is on its way while the last is used, and no more are."""
-        call = Call(ALLGATHER, structure=self._origin)
         handles = (
-            start(TORCH, call._replace(name=self.name(f"{subject}.{number}")), [share])
+            start(TORCH, Call(ALLGATHER, self.name(f"{subject}.{number}")), [share])
             for number, share in enumerate(shares)
         )
         following = next(handles, None)
@@ -162,6 +162,8 @@ class Sharding(Technique):
             loss = closure() if closure else None  # while the groups still show every parameter
         runs, state = self._runs(), own.attributes["state"]
         self._cut(state, spans := _spans_of(runs))
+        add_up = partial(self.rule.add_up, TORCH, self.name("origin"))
+        sharding.check_same_origin(self._origin, add_up, job.current().place.size)
         moving = [each for each in runs if any(map(_may_move, each.parameters))]
         pieces = [self._pieces(each) for each in moving]
         spent, self._reduced = self._reduced, {}
@@ -306,12 +308,11 @@ def _laid_out_like(parameter: Tensor, flat: Tensor) -> Tensor:
 
 
 def _describe(state: State) -> str:
-    """Ranks that have cut their shares from different states would never notice otherwise."""
     states = [each for key, each in state.items() if isinstance(key, Tensor) and each]
     if not states:
-        return "no optimizer state loaded"
+        return "no state"
     step = max(float(each.get("step", 0)) for each in states)
-    return f"optimizer state loaded for {len(states)} parameters at step {step:g}"
+    return f"the state of {len(states)} parameters at step {step:g}"
 
 
 @contextmanager

@@ -287,15 +287,16 @@ def test_a_part_of_the_state_never_passes_for_the_whole(hvd, dealt):
         optimizer.consolidate_state_dict()
 
 
-@pytest.mark.native
 @pytest.mark.min_ranks(2)
 def test_a_checkpoint_that_only_one_rank_has_loaded_is_an_error(hvd):
     ours, reference = sharded_twins(hvd)
     train(*reference)
     if hvd.rank() == 0:
         ours[1].load_state_dict(reference[1].state_dict())
-    with pytest.raises(hvd.HorovodInternalError, match="state loaded for 4 parameters at step 3"):
+    own = "no state" if hvd.rank() else "the state of 4 parameters at step 3"
+    with pytest.raises(hvd.HorovodInternalError, match=f"different states .* has {own}"):
         train(*ours)
+    assert_same_weights(ours, [make_model()], 0)
 
 
 @pytest.mark.native
