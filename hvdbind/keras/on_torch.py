@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Callable
 
@@ -16,9 +16,9 @@ from hvdbind.common.recovery import accumulators
 from hvdbind.torch.adapter import TORCH
 from hvdbind.torch.finite import limit_for, not_finite
 from hvdbind.torch.parameters import checksum
+from hvdbind.torch.techniques.hosts import HostLink
 from hvdbind.training.buckets import reduce_in_buckets
 from hvdbind.training.finite import Suspects
-from hvdbind.training.hosts import AVERAGE_CHANGES, HostCheck, HostRule
 from hvdbind.training.reducer import ABSENT, DENSE, Reducer
 from hvdbind.training.replicas import Replica, distinct_names
 from hvdbind.training.rules import LocalVariables, Options
@@ -106,19 +106,6 @@ class Steps:
             return skip()
         sums = [self._sums.pop(id(variable), None) for variable in variables]
         return apply(self.reduce(optimizer, sums, variables))
-
-
-class HostLink:
-    def __init__(self, rule: HostRule, compression: Any) -> None:
-        self._check = HostCheck(rule, TORCH)
-        self._compression = compression
-
-    def agree(self, steps: Tensor, anchors: Mapping[str, Tensor]) -> Tensor:
-        self._check.agree(int(steps), lambda: list(map(checksum, anchors, anchors.values())))
-        return steps
-
-    def average(self, changes: list[Tensor]) -> list[Tensor]:
-        return compressed(self._compression, partial(run, TORCH, AVERAGE_CHANGES), changes)
 
 
 def when(condition: Tensor, action: Callable[[], None], state: list[Any]) -> None:

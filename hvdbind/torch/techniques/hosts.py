@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from itertools import repeat
+from itertools import repeat, starmap
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,15 +22,35 @@ from hvdbind.torch.scalers import scaled_step
 from hvdbind.torch.techniques.plain import State, Technique
 from hvdbind.training.buckets import GPU_BUCKET_BYTES, by_size
 from hvdbind.training.hosts import AVERAGE_CHANGES, HostCheck, HostRule
+from hvdbind.training.replicas import distinct_names
 from hvdbind.training.rules import GradientRule
 
 _STEPS = "steps in round"
 
 
+class HostLink:
+    """The two ops of an exchange. Outside a job there is nobody to make them with."""
+
+    def __init__(self, rule: HostRule, compression: Any) -> None:
+        self._check = HostCheck(rule, TORCH)
+        self._compression = compression
+
+    def agree(self, steps: Any, anchors: Mapping[str, Tensor]) -> Any:
+        if job.running:
+            self._check.agree(int(steps), lambda: [*starmap(checksum_of_values, anchors.items())])
+        return steps
+
+    def average(self, changes: list[Tensor]) -> list[Tensor]:
+        if not job.running:
+            return changes
+        average = partial(run, TORCH, AVERAGE_CHANGES, in_place=True)
+        return compressed(self._compression, average, changes)
+
+
 class LocalSteps(Technique):
     def __init__(self, rule: GradientRule, hosts: HostRule, names: Mapping[Tensor, str]) -> None:
         super().__init__(rule)
-        self._hosts, self._names, self._check = hosts, names, HostCheck(hosts, TORCH)
+        self._hosts, self._names, self._link = hosts, names, HostLink(hosts, rule.compression)
         self._steps = 0  # in this round
         self._anchors: dict[Tensor, Tensor] = {}
         self._momenta: dict[Tensor, Tensor] = {}
@@ -70,16 +91,15 @@ class LocalSteps(Technique):
     def sync_hosts(self, groups: Groups) -> None:
         names = self._trained(groups)
         anchors = {parameter: self._anchors.get(parameter, parameter) for parameter in names}
-        if job.running:
-            self._check.agree(
-                self._steps, lambda: [checksum_of_values(names[p], anchors[p]) for p in names]
-            )
+        self._link.agree(
+            self._steps, dict(zip(distinct_names([*names.values()]), anchors.values()))
+        )
         # A few at a time, since the arithmetic makes several copies of each.
         batches = by_size(names, attrgetter("nbytes"), repeat(GPU_BUCKET_BYTES))
         for weights in batches if self._steps else ():
             momenta = [self._momentum_of(p) for p in weights if self._hosts.momentum]
             starts = [anchors[parameter] for parameter in weights]
-            new, momenta = self._hosts.exchange(self._average, weights, starts, momenta)
+            new, momenta = self._hosts.exchange(self._link.average, weights, starts, momenta)
             torch._foreach_copy_(weights, new)
             self._momenta.update(zip(weights, momenta))
         self._steps, self._anchors = 0, {}
@@ -87,12 +107,6 @@ class LocalSteps(Technique):
     def _momentum_of(self, parameter: Tensor) -> Tensor:
         known = self._momenta.get(parameter)
         return torch.zeros_like(parameter) if known is None else known
-
-    def _average(self, changes: list[Tensor]) -> list[Tensor]:
-        if not job.running:
-            return changes
-        average = partial(run, TORCH, AVERAGE_CHANGES, in_place=True)
-        return compressed(self.rule.compression, average, changes)
 
     def added_state(self) -> State:
         state: State = {_STEPS: self._steps}

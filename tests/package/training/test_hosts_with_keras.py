@@ -99,6 +99,16 @@ def test_with_every_step_it_is_ordinary_training(hvd):
     Simulation([hvd.size()]).train(4).check(weights, 0)
 
 
+@pytest.mark.min_ranks(2)
+@checking("error")
+def test_an_exchange_compares_the_weights_of_all_ranks(hvd):
+    model = linear(hvd.DistributedOptimizer(sgd(), **LOCAL_SGD))
+    model.optimizer.build(model.trainable_variables)
+    model.set_weights(initial_weights(hvd.rank()))
+    with pytest.raises(Exception, match="replicas differ"):
+        model.optimizer.sync_hosts()
+
+
 def test_passes_and_compression(hvd, slots):
     options = {"backward_passes_per_step": 2, "compression": hvd.Compression.fp16, **DILOCO}
     model = linear(hvd.DistributedOptimizer(sgd(), **options), "graph")

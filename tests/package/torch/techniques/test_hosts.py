@@ -19,6 +19,7 @@ from harness.local_steps import (
     host_of,
     initial_weights,
 )
+from harness.replicas import checking
 from harness.scalers import needs_a_scaler
 from harness.torch_training import assert_same_weights, plain_sgd, train, twins
 
@@ -146,6 +147,15 @@ def test_after_a_reset_all_hosts_go_on_with_the_round_of_the_first(hvd, slots):
     state.sync()
     take_steps(hvd, weights, optimizer, range(4, 10))
     check(hvd, Simulation(slots, **DILOCO).train(4).reset(slots).train(6), weights)
+
+
+@pytest.mark.min_ranks(2)
+@checking("error")
+def test_an_exchange_compares_the_weights_of_all_ranks(hvd):
+    weights, optimizer = make(hvd, **LOCAL_SGD)
+    weights[1].detach().add_(hvd.rank())
+    with pytest.raises(hvd.HorovodInternalError, match=r"replicas differ: parameter 'noname\.1'"):
+        optimizer.sync_hosts()
 
 
 @pytest.mark.min_ranks(2)
